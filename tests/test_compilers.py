@@ -21,6 +21,8 @@ def on(*targets):
     def marks(target):
         if target == "sm_90a":
             return pytest.mark.cuda_plugin
+        if compilers.TARGETS[target] == "pallas_tpu":
+            return pytest.mark.libtpu
         return pytest.mark.skipif(bool(why := compilers.missing(target)), reason=why or "")
 
     return pytest.mark.parametrize("target", [pytest.param(t, marks=marks(t)) for t in targets])

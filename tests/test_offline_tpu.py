@@ -1,7 +1,6 @@
 """The TPU kernels through the real compiler, with no TPU."""
 
 import functools
-import importlib.util
 
 import jax
 import jax.numpy as jnp
@@ -23,9 +22,7 @@ from bench import stacks
 from shardmap import GemmSpecs, MlpSpecs, offline
 from shardmap.workloads import Shape
 
-pytestmark = pytest.mark.skipif(
-    not importlib.util.find_spec("libtpu"), reason="libtpu is published for x86-64 Linux only"
-)
+pytestmark = pytest.mark.libtpu
 SPECS = MlpSpecs.from_axes(fsdp="fsdp", tensor_sequence="tp")
 
 
