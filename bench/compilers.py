@@ -14,12 +14,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from shardmap import offline
 from shardmap.kernels import backends, tiles_tpu
 from shardmap.kernels.base import Device
 from shardmap.kernels.fused_mlp import KernelBackend
 from shardmap.kernels.product import Operands, Pipeline, Product
-from shardmap.workloads import Workload, precision_for
+from shardmap.tuning import offline
+from shardmap.tuning.workloads import Workload, precision_for
 
 GPUS = {
     "sm_80": Device("gpu", "NVIDIA A100-SXM4-80GB", 108),

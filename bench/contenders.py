@@ -16,7 +16,7 @@ import shardmap
 from shardmap.kernels import backends
 from shardmap.kernels.activations import Activation
 from shardmap.kernels.base import Device
-from shardmap.workloads import Shape, Workload, precision_for, swiglu
+from shardmap.tuning.workloads import Shape, Workload, precision_for, swiglu
 
 BASELINE = "plain_jax"
 NAMES = (BASELINE, *backends.BACKENDS, "tokamax", "transformer_engine")

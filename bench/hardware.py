@@ -7,8 +7,8 @@ from pathlib import Path
 
 from absl import flags
 
+from shardmap.cli.startup import run_with_flags
 from shardmap.kernels import tuning_file
-from shardmap.startup import run_with_flags
 from shardmap.tables import format_table
 
 from .stages import run_stage

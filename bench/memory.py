@@ -2,12 +2,12 @@
 
 from absl import flags
 
-from shardmap import offline
+from shardmap.cli.startup import run_with_flags
 from shardmap.kernels.backends import BACKENDS
 from shardmap.progress import progress
-from shardmap.startup import run_with_flags
 from shardmap.tables import format_table
-from shardmap.workloads import parse_shape
+from shardmap.tuning import offline
+from shardmap.tuning.workloads import parse_shape
 
 from . import stacks
 

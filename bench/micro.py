@@ -8,13 +8,13 @@ import jax
 import jax.numpy as jnp
 from absl import flags
 
-from shardmap.float64 import TOLERANCE
+from shardmap.cli.startup import run_with_flags
+from shardmap.comm.meshes import default_device
 from shardmap.kernels.backends import BACKENDS, UnsupportedError
-from shardmap.meshes import default_device
 from shardmap.progress import progress
-from shardmap.startup import run_with_flags
-from shardmap.timing import race
-from shardmap.workloads import SHAPES, Workload, operations, parse_shape, precision_for
+from shardmap.tuning.float64 import TOLERANCE
+from shardmap.tuning.timing import race
+from shardmap.tuning.workloads import SHAPES, Workload, operations, parse_shape, precision_for
 
 from . import common, contenders, results
 

@@ -5,10 +5,10 @@ from typing import Any
 
 from absl import flags
 
+from shardmap.cli.startup import run_with_flags
 from shardmap.progress import progress
-from shardmap.startup import run_with_flags
 from shardmap.tables import format_bytes, format_table
-from shardmap.workloads import operations, parse_shape
+from shardmap.tuning.workloads import operations, parse_shape
 
 from . import common, compilers
 

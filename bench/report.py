@@ -4,7 +4,7 @@ from pathlib import Path
 
 from absl import flags
 
-from shardmap.startup import run_with_flags
+from shardmap.cli.startup import run_with_flags
 
 from . import results
 

@@ -14,7 +14,7 @@ import shardmap
 from shardmap.chips import chip_of
 from shardmap.kernels.files import FileError, read_json, replacing, write_atomically
 from shardmap.tables import format_bytes, format_table, printable
-from shardmap.timing import Result
+from shardmap.tuning.timing import Result
 
 FORMAT, VERSION = "shardmap-bench", 1
 type Document = dict[str, Any]

@@ -9,13 +9,13 @@ import jax.numpy as jnp
 from absl import flags
 
 import shardmap
-from shardmap.faults import both_faults
-from shardmap.float64 import TOLERANCE
+from shardmap.cli.faults import both_faults
+from shardmap.cli.startup import run_with_flags
 from shardmap.kernels.backends import BACKENDS
 from shardmap.progress import progress
-from shardmap.startup import run_with_flags
-from shardmap.timing import race
-from shardmap.workloads import parse_shape, precision_for
+from shardmap.tuning.float64 import TOLERANCE
+from shardmap.tuning.timing import race
+from shardmap.tuning.workloads import parse_shape, precision_for
 
 from . import common, results
 

@@ -14,7 +14,7 @@ from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import shardmap
-from shardmap.workloads import Shape
+from shardmap.tuning.workloads import Shape
 
 type Layer = Callable[[Array, Array, Array], Array]
 

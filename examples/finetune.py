@@ -12,11 +12,11 @@ from flax import nnx
 from jax import Array
 from tqdm import tqdm
 
-from shardmap.faults import both_faults
+from shardmap.cli.faults import both_faults
+from shardmap.cli.startup import run_with_flags
 from shardmap.kernels.backends import BACKENDS
 from shardmap.kernels.files import read_bytes
 from shardmap.progress import progress
-from shardmap.startup import run_with_flags
 
 from . import llama
 

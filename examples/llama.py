@@ -15,7 +15,7 @@ from tokenizers import Tokenizer
 import shardmap
 from shardmap import GemmSpecs, MlpSpecs
 from shardmap.checkpoints import CheckpointError, HfCheckpoint
-from shardmap.hub import Model
+from shardmap.checkpoints.hub import Model
 
 
 @dataclasses.dataclass(frozen=True)

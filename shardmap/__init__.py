@@ -7,13 +7,13 @@ Importing this package loads no Flax and touches no device. `shardmap.nnx`, `sha
 import importlib
 from types import ModuleType
 
-from .audit_report import Audit, CompiledCollective, Finding
-from .auditing import audit, audit_hlo
+from .auditing.programs import audit, audit_hlo
+from .auditing.report import Audit, CompiledCollective, Finding
 from .fsdp_gemm import gemm
 from .fused_mlp import mlp
-from .report import Plan, plan
+from .ops.tally import Collective
+from .planning.plans import Plan, plan
 from .specs import GemmSpecs, MlpSpecs, SpecError
-from .tally import Collective
 
 __version__ = "0.1.0"
 __all__ = [

@@ -7,8 +7,10 @@ from jax import Array, lax
 from jax.sharding import PartitionSpec as P
 from jax.typing import ArrayLike, DTypeLike
 
-from . import meshes
-from .arguments import (
+from .comm import meshes
+from .kernels import backends
+from .kernels.traced import TracedOnce
+from .ops.arguments import (
     Overlap,
     Save,
     Types,
@@ -18,14 +20,12 @@ from .arguments import (
     parse_chunks,
     resolve_precision,
 )
-from .gemm_arrays import GemmArrays
-from .gemm_passes import GemmPasses
-from .gemm_schedule import GemmJob
-from .kernels import backends
-from .kernels.traced import TracedOnce
-from .overlap import Setting
-from .planner import plan_gemm
-from .products import Products
+from .ops.gemm_arrays import GemmArrays
+from .ops.gemm_passes import GemmPasses
+from .ops.gemm_schedule import GemmJob
+from .ops.overlap import Setting
+from .ops.products import Products
+from .sharding.planner import plan_gemm
 from .specs import GemmSpecs, make_spec
 
 

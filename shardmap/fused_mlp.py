@@ -10,8 +10,11 @@ from jax.ad_checkpoint import checkpoint_name
 from jax.sharding import PartitionSpec as P
 from jax.typing import ArrayLike, DTypeLike
 
-from . import meshes
-from .arguments import (
+from .comm import meshes
+from .kernels import backends
+from .kernels.activations import Activation, ActivationLike
+from .kernels.traced import TracedOnce
+from .ops.arguments import (
     Overlap,
     Save,
     Types,
@@ -21,15 +24,12 @@ from .arguments import (
     parse_chunks,
     resolve_precision,
 )
-from .kernels import backends
-from .kernels.activations import Activation, ActivationLike
-from .kernels.traced import TracedOnce
-from .layouts import flat
-from .mlp_arrays import MlpArrays
-from .mlp_passes import MlpPasses, Preacts
-from .mlp_schedule import MlpJob
-from .overlap import Setting
-from .products import Products
+from .ops.mlp_arrays import MlpArrays
+from .ops.mlp_passes import MlpPasses, Preacts
+from .ops.mlp_schedule import MlpJob
+from .ops.overlap import Setting
+from .ops.products import Products
+from .sharding.layouts import flat
 from .specs import MlpSpecs, make_spec
 
 

@@ -9,11 +9,11 @@ from flax import linen
 from jax import Array, lax
 from jax.typing import DTypeLike
 
-from .arguments import Overlap, Save
-from .draws import Initializer, Parameter, draw_sharded
+from .comm.meshes import AnyMesh
 from .kernels.activations import ActivationLike
-from .layers import LECUN_NORMAL, ZEROS, Features, GemmConfig, MlpConfig
-from .meshes import AnyMesh
+from .layers.config import LECUN_NORMAL, ZEROS, Features, GemmConfig, MlpConfig
+from .layers.draws import Initializer, Parameter, draw_sharded
+from .ops.arguments import Overlap, Save
 from .specs import GemmSpecs, MlpSpecs
 
 __all__ = ["Dense", "Mlp"]

@@ -6,9 +6,9 @@ from typing import Any
 from flax import nnx
 from jax import Array
 
-from .draws import Parameter, draw_sharded
-from .layers import Features, GemmConfig, MlpConfig, configure, sizes
-from .meshes import AnyMesh
+from .comm.meshes import AnyMesh
+from .layers.config import Features, GemmConfig, MlpConfig, configure, sizes
+from .layers.draws import Parameter, draw_sharded
 from .specs import GemmSpecs, MlpSpecs
 
 __all__ = ["Linear", "Mlp"]

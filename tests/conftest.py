@@ -15,7 +15,7 @@ import hypothesis
 import jax
 import pytest
 
-from shardmap import meshes
+from shardmap.comm import meshes
 from shardmap.kernels import backends
 
 jax.config.update("jax_num_cpu_devices", 8)

@@ -11,9 +11,9 @@ from jax.sharding import PartitionSpec as P
 
 import shardmap
 from shardmap import GemmSpecs, MlpSpecs
-from shardmap.faults import both_faults
-from shardmap.hlo_flow import is_product
-from shardmap.hlo_text import parse_module
+from shardmap.auditing.hlo_flow import is_product
+from shardmap.auditing.hlo_text import parse_module
+from shardmap.cli.faults import both_faults
 
 KERNELS = ["pallas_gpu", "pallas_tpu", "triton"]
 BACKENDS = ["xla", *KERNELS]

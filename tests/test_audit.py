@@ -24,7 +24,7 @@ from jax.sharding import PartitionSpec as P
 
 import shardmap
 from shardmap import GemmSpecs, MlpSpecs, cli
-from shardmap.faults import both_faults
+from shardmap.cli.faults import both_faults
 
 FSDP = ("fsdp", "expert")
 MESH = make_mesh(fsdp=2, expert=4)

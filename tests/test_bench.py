@@ -10,7 +10,7 @@ import pytest
 
 from bench import results, stages
 from shardmap.kernels.files import FileError
-from shardmap.timing import Result
+from shardmap.tuning.timing import Result
 
 ROOT = Path(__file__).parent.parent
 V1 = ROOT / "tests" / "data" / "bench-v1.json"

@@ -15,11 +15,13 @@ from models import FAMILIES, D, F, weights, write_model
 from safetensors.numpy import load_file
 
 import shardmap
-from shardmap import GemmSpecs, MlpSpecs, hf_export, hub
+from shardmap import GemmSpecs, MlpSpecs
 from shardmap.checkpoints import (
     CheckpointError,
     HfCheckpoint,
     fuse,
+    hf_export,
+    hub,
     pack,
     save_hf,
     split,

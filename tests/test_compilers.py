@@ -7,12 +7,12 @@ import jax.numpy as jnp
 import pytest
 
 from bench import compilers
-from shardmap import tune
 from shardmap.kernels.activations import Activation
 from shardmap.kernels.product import TilesError
 from shardmap.kernels.tiles_tpu import TpuTiles
 from shardmap.kernels.tiles_triton import TritonTiles
-from shardmap.workloads import SHAPES, Shape, operations
+from shardmap.tuning import tune
+from shardmap.tuning.workloads import SHAPES, Shape, operations
 
 LLAMA = {workload.name: workload for workload in operations(SHAPES["llama3-8b"])}
 

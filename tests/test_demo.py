@@ -12,8 +12,10 @@ import reference
 from helpers import mlp_args, normal
 from models import D, F, weights, write_model
 
-from shardmap import demo, float64, hub
-from shardmap.cli import main
+from shardmap.checkpoints import hub
+from shardmap.cli import demo
+from shardmap.cli.commands import main
+from shardmap.tuning import float64
 
 
 @pytest.mark.parametrize("activation", reference.ACTIVATIONS)

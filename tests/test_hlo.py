@@ -14,9 +14,10 @@ from hypothesis import strategies as st
 from jax.sharding import PartitionSpec as P
 
 import shardmap
-from shardmap import hlo, offline
-from shardmap.faults import both_faults
-from shardmap.hlo_text import HloError
+from shardmap.auditing import hlo
+from shardmap.auditing.hlo_text import HloError
+from shardmap.cli.faults import both_faults
+from shardmap.tuning import offline
 
 TEXT = """HloModule m, is_scheduled=true, num_partitions=8
 

@@ -1,5 +1,6 @@
 """The interpreters' harness, and the private JAX names that it rests on."""
 
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -33,7 +34,12 @@ def test_race_detector_sees_a_missing_wait(monkeypatch):
 
 def test_only_one_module_imports_private_jax():
     package = Path(shardmap.__file__).parent
-    sources = [*package.glob("*.py"), *package.glob("kernels/*.py")]
+    sources = [
+        Path(folder, name)
+        for folder, _, names in os.walk(package, followlinks=True)
+        for name in names
+        if name.endswith(".py")
+    ]
     assert [p.name for p in sources if "jax._src" in p.read_text()] == ["jax_private.py"]
 
 

@@ -14,7 +14,7 @@ import reference
 from helpers import BACKENDS, BACKENDS_AND_TYPES, KERNELS, assert_close, normal
 from reference import f64
 
-from shardmap import meshes
+from shardmap.comm import meshes
 from shardmap.kernels import backends
 from shardmap.kernels.activations import NAMED, Activation
 from shardmap.kernels.fused_mlp import KernelBackend

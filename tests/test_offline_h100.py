@@ -16,8 +16,9 @@ from helpers import (
 from jax.sharding import AbstractDevice, AbstractMesh
 
 import shardmap
-from shardmap import MlpSpecs, offline
+from shardmap import MlpSpecs
 from shardmap.kernels import pipeline_gpu
+from shardmap.tuning import offline
 
 pytestmark = pytest.mark.cuda_plugin
 SPECS = MlpSpecs.from_axes(fsdp="fsdp", tensor_sequence="tp")

@@ -19,8 +19,9 @@ from jax.sharding import PartitionSpec as P
 
 import shardmap
 from bench import stacks
-from shardmap import GemmSpecs, MlpSpecs, offline
-from shardmap.workloads import Shape
+from shardmap import GemmSpecs, MlpSpecs
+from shardmap.tuning import offline
+from shardmap.tuning.workloads import Shape
 
 pytestmark = pytest.mark.libtpu
 SPECS = MlpSpecs.from_axes(fsdp="fsdp", tensor_sequence="tp")

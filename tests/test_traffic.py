@@ -12,7 +12,7 @@ from jax.sharding import PartitionSpec as P
 
 import shardmap
 from shardmap import GemmSpecs, MlpSpecs
-from shardmap.faults import both_faults
+from shardmap.cli.faults import both_faults
 
 B, S, D, F = 8, 8192, 8192, 28672
 FSDP = ("fsdp", "expert")

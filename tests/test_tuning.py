@@ -13,13 +13,13 @@ from helpers import abstract, equations, with_gradients
 from jax.sharding import AbstractDevice, AbstractMesh
 
 import shardmap
-from shardmap import timing, tune
-from shardmap.cli import main
+from shardmap.cli.commands import main
 from shardmap.kernels import backends, tuning_file
 from shardmap.kernels.files import FileError
 from shardmap.kernels.tiles_gpu import GpuTiles
 from shardmap.kernels.tuning_file import Choice, Key
-from shardmap.workloads import Shape, operations
+from shardmap.tuning import timing, tune
+from shardmap.tuning.workloads import Shape, operations
 
 V1 = Path(__file__).parent / "data" / "tuning-v1.json"
 H100 = "NVIDIA H100 80GB HBM3"

@@ -1,0 +1,1 @@
+"""`audit`: reads a compiled program's collectives, and flags the costly ones."""

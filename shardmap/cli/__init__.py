@@ -1,0 +1,5 @@
+"""The `shardmap` command."""
+
+from .commands import main
+
+__all__ = ["main"]

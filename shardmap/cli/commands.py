@@ -1,0 +1,169 @@
+"""The `shardmap` command."""
+
+import argparse
+import json
+import math
+import os
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+import jax
+from absl.flags import argparse_flags
+
+from .. import __version__
+from ..chips import CHIPS
+from ..kernels.backends import BACKENDS
+from ..kernels.base import FLOATS
+from ..ops.arguments import Overlap
+from ..tables import printable
+from ..tuning.workloads import SHAPES, parse_shape
+from .startup import use_local_devices
+
+_OVERLAPS: dict[str, Overlap] = {"auto": "auto", "true": True, "false": False}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    args = _parser().parse_args(argv)
+    try:
+        return int(args.run(args))
+    except ValueError as error:
+        lines = map(printable, str(error).splitlines())
+        print("shardmap: error:", "\n".join(lines), file=sys.stderr)
+        return 2
+    except KeyboardInterrupt:
+        return 130
+    except BrokenPipeError:  # As under `| head`. Python would complain again as it exits.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser: argparse.ArgumentParser = argparse_flags.ArgumentParser(
+        prog="shardmap", description="A fused MLP and GEMM with every collective stated."
+    )
+    parser.add_argument("--version", action="version", version=f"shardmap {__version__}")
+    commands = parser.add_subparsers(
+        required=True, metavar="COMMAND", parser_class=argparse.ArgumentParser
+    )
+
+    demo = commands.add_parser("demo", help="run a real model's MLP under both fault layouts")
+    demo.set_defaults(run=_demo)
+    demo.add_argument(
+        "--model",
+        default="google/flan-t5-small",
+        help="a name on the Hugging Face hub, or a folder (default: %(default)s)",
+    )
+    demo.add_argument("--layer", type=int, default=0, help="which of its MLPs (default: 0)")
+    demo.add_argument(
+        "--backend",
+        action="append",
+        choices=list(BACKENDS),
+        help="may be repeated (default: the device's kernels, or on a CPU both Pallas backends)",
+    )
+    demo.add_argument(
+        "--sequence", type=_positive, default=16, help="tokens in each of 8 sequences (default: 16)"
+    )
+
+    tune = commands.add_parser("tune", help="time each operation's candidates, for backend='auto'")
+    tune.set_defaults(run=_tune)
+    tune.add_argument(
+        "--shape",
+        action="append",
+        help=f"one device's TxDxF, or one of {', '.join(SHAPES)}; may be repeated "
+        "(default: llama3-8b, or tiny on a CPU)",
+    )
+    tune.add_argument("--dtype", default="bfloat16", choices=[dtype.name for dtype in FLOATS])
+    tune.add_argument(
+        "--file", type=Path, help="the tuning file (default: the one that auto reads)"
+    )
+    tune.add_argument("--seconds", type=_positive, help="start no operation after this long")
+
+    _add_explain(commands.add_parser("explain", help="show a layout's traffic, memory and blocks"))
+
+    audit = commands.add_parser("audit", help="list and judge the collectives in an HLO dump")
+    audit.set_defaults(run=_audit)
+    audit.add_argument("file", type=Path, help="compiled HLO as text, up to 256 MiB")
+    audit.add_argument("--mesh", help="names the axes, as in data=2,fsdp=4")
+    audit.add_argument("--json", action="store_true", help="print JSON")
+    return parser
+
+
+def _add_explain(explain: argparse.ArgumentParser) -> None:
+    explain.set_defaults(run=_explain)
+    add = explain.add_argument
+    add("--mesh", required=True, help="axes and sizes, as in data=2,fsdp=4")
+    add(
+        "--layout",
+        help="each role's axes, as in fsdp=fsdp+expert,tensor=tp, or a printed MlpSpecs(...) or "
+        "GemmSpecs(...) (default: the roles that the axes are named for)",
+    )
+    add("--config", type=Path, help="a model's config.json or its folder, for the next three")
+    add("--width", type=_positive, help="D, the model width")
+    add("--hidden", type=_positive, help="F, the hidden width, or a GEMM's output width")
+    add("--layers", type=_positive, help="how many such layers (default: 1)")
+    add("--ungated", action="store_true", help="an MLP with no gate")
+    add("--batch", type=_positive, help="sequences in all (default: one for each device)")
+    add("--sequence", type=_positive, default=8192, help="tokens in each (default: 8192)")
+    add("--chip", default="h100", type=str.lower, choices=list(CHIPS), help="(default: h100)")
+    add("--dtype", default="bfloat16", choices=[dtype.name for dtype in FLOATS])
+    add("--overlap", default="auto", type=str.lower, choices=list(_OVERLAPS))
+    add("--save", default="preact", choices=["preact", "nothing"])
+    add("--chunks", type=_positive, default=1)
+    add("--json", action="store_true", help="print JSON")
+
+
+def _positive(text: str) -> int:
+    if not text.isdecimal() or not 0 < int(text) < 2**40:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number from 1 to 2**40")
+    return int(text)
+
+
+def _demo(args: argparse.Namespace) -> int:
+    from . import demo
+
+    use_local_devices()
+    return 0 if demo.run(args.model, args.layer, args.backend or [], args.sequence) else 1
+
+
+def _tune(args: argparse.Namespace) -> int:
+    from ..kernels import tuning_file
+    from ..tuning import tune
+
+    use_local_devices()
+    names = args.shape or ["tiny" if jax.default_backend() == "cpu" else "llama3-8b"]
+    shapes, file = list(map(parse_shape, names)), args.file or tuning_file.path()
+    return 0 if tune.run(shapes, jax.numpy.dtype(args.dtype), file, args.seconds) else 1
+
+
+def _explain(args: argparse.Namespace) -> int:
+    from ..planning.explain import explain
+    from .flag_values import parse_layout, parse_mesh
+    from .model_sizes import choose_sizes
+
+    mesh = parse_mesh(args.mesh)
+    model = choose_sizes(args.config, args.width, args.hidden, args.layers, args.ungated)
+    found = explain(
+        parse_layout(args.layout, mesh, model.gated),
+        mesh,
+        model,
+        (args.batch or math.prod(mesh.values()), args.sequence),
+        CHIPS[args.chip],
+        dtype=jax.numpy.dtype(args.dtype),
+        overlap=_OVERLAPS[args.overlap],
+        save=args.save,
+        chunks=args.chunks,
+    )
+    print(json.dumps(found.to_dict(), indent=2) if args.json else found)
+    return 0
+
+
+def _audit(args: argparse.Namespace) -> int:
+    from ..auditing.hlo_text import read_dump
+    from ..auditing.programs import audit_hlo
+    from .flag_values import parse_mesh
+
+    mesh = None if args.mesh is None else parse_mesh(args.mesh)
+    report = audit_hlo(read_dump(args.file), mesh)
+    print(json.dumps(report.to_dict(), indent=2) if args.json else report)
+    return 1 if report.findings else 0

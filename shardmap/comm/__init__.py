@@ -1,0 +1,1 @@
+"""Entering `shard_map`, and the collectives and rings that run inside it."""

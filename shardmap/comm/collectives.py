@@ -1,0 +1,86 @@
+"""Carries out a plan's moves on one device's arrays, inside `shard_map`."""
+
+import dataclasses
+import math
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from ..sharding.layouts import Axes, only
+from ..sharding.resharding import Move, Step
+
+
+def run(move: Move, x: Array) -> Array:
+    """Moves `x`. The result varies over just the axes that split it, so `check_vma` is exact.
+
+    A weight travels as a matrix where it can: a TPU then re-tiles the shard instead of the
+    whole, and does not turn a reduce-scatter into an all-reduce.
+    """
+    split = move.columns_from
+    for step in move.steps:
+        if split is None or step.dim not in (0, split):
+            x = _take(step, x)
+            continue
+        shape, side = list(x.shape), int(step.dim > 0)
+        matrix = x.reshape(math.prod(shape[:split]), math.prod(shape[split:]))
+        moved = _take(dataclasses.replace(step, dim=side), matrix)
+        shape[step.dim] = shape[step.dim] * moved.shape[side] // matrix.shape[side]
+        x = moved.reshape(shape)
+    return x
+
+
+def _take(step: Step, x: Array) -> Array:
+    mesh = jax.sharding.get_abstract_mesh()
+    on_cpu = getattr(mesh.abstract_device, "platform", None) == "cpu"
+    if on_cpu and x.dtype == jnp.bfloat16 and not mesh.are_all_axes_manual:
+        # XLA's CPU compiler aborts on a bf16 sum where only some axes are manual.
+        return _take(step, x.astype(jnp.float32)).astype(x.dtype)
+    # XLA's CPU compiler would transpose element by element to reach an inner dimension. Stacking
+    # the blocks on a leading axis copies whole rows instead.
+    stacked = step.dim > 0 and on_cpu
+    match step.kind:
+        case "all-gather" if stacked:
+            blocks = lax.all_gather(x, step.axes, to="invarying")
+            return lax.collapse(jnp.moveaxis(blocks, 0, step.dim), step.dim, step.dim + 2)
+        case "reduce-scatter" if stacked:
+            before, after = x.shape[: step.dim], x.shape[step.dim + 1 :]
+            blocks = x.reshape(*before, lax.axis_size(step.axes), -1, *after)
+            return lax.psum_scatter(jnp.moveaxis(blocks, step.dim, 0), step.axes)
+        case "all-gather":
+            return lax.all_gather(x, step.axes, axis=step.dim, tiled=True, to="invarying")
+        case "reduce-scatter":
+            return lax.psum_scatter(x, step.axes, scatter_dimension=step.dim, tiled=True)
+        case "all-reduce":
+            return lax.psum(x, step.axes)
+        case "collective-permute":
+            return _reorder(x, step)
+        case "slice":
+            return _slice(x, step)
+
+
+def _slice(x: Array, step: Step) -> Array:
+    order = step.order or step.axes
+    before, after = x.shape[: step.dim], x.shape[step.dim + 1 :]
+    sizes = [lax.axis_size(axis) for axis in order]
+    x = x.reshape(*before, *sizes, x.shape[step.dim] // math.prod(sizes), *after)
+    for axis in step.axes:
+        x = lax.dynamic_slice_in_dim(x, lax.axis_index(axis), 1, step.dim + order.index(axis))
+    return lax.collapse(x, step.dim, step.dim + len(order) + 1)
+
+
+def _reorder(x: Array, step: Step) -> Array:
+    """Sends each block from its device under `step.axes` to its device under `step.order`."""
+    in_mesh_order, old = device_numbers(step.axes)
+    _, new = device_numbers(step.order)
+    moved: Array = lax.ppermute(x, in_mesh_order, list(zip(old, new, strict=True)))
+    return moved
+
+
+def device_numbers(axes: Axes) -> tuple[Axes, list[int]]:
+    """`axes` in mesh order, which `ppermute` requires, and each block's device in that order."""
+    in_mesh_order = only(jax.sharding.get_abstract_mesh().axis_names, axes)
+    sizes = [lax.axis_size(axis) for axis in in_mesh_order]
+    numbers = np.arange(math.prod(sizes)).reshape(sizes)
+    return in_mesh_order, numbers.transpose([in_mesh_order.index(a) for a in axes]).ravel().tolist()

@@ -1,0 +1,1 @@
+"""The one implementation behind `shardmap.nnx` and `shardmap.linen`."""

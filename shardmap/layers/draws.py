@@ -1,0 +1,75 @@
+"""Random arrays of which each device draws only its shard. They are the same on any mesh."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.sharding import Mesh, NamedSharding
+from jax.sharding import PartitionSpec as P
+from jax.typing import DTypeLike
+
+from ..comm import meshes
+from ..sharding.layouts import Layout, only
+from ..specs import make_spec
+
+type Initializer = Callable[[Array, tuple[int, ...], Any], Array]
+
+
+@dataclasses.dataclass(frozen=True)
+class Parameter:
+    """One parameter. `init` is called on the shape `drawn`, once for each of `copies`."""
+
+    shape: tuple[int, ...]
+    layout: Layout
+    init: Initializer
+    dtype: DTypeLike
+    drawn: tuple[int, ...]
+    copies: int = 1
+
+    @property
+    def spec(self) -> P:
+        return make_spec(self.layout)
+
+    def __call__(self, key: Array) -> Array:
+        keys = jax.random.split(key, self.copies) if self.copies > 1 else [key]
+        copies = [self.init(k, self.drawn, self.dtype) for k in keys]
+        return (jnp.stack(copies, -2) if self.copies > 1 else copies[0]).reshape(self.shape)
+
+
+@dataclasses.dataclass(frozen=True)
+class KeepMask:
+    """Dropout's boolean mask."""
+
+    shape: tuple[int, ...]
+    layout: Layout
+    keep: float
+
+    def __call__(self, key: Array) -> Array:
+        return jax.random.bernoulli(key, self.keep, self.shape)
+
+
+def draw_sharded(draw: Parameter | KeepMask, key: Array, mesh: meshes.AnyMesh | None) -> Array:
+    return _program(draw, meshes.find_mesh(mesh))(key)
+
+
+@functools.lru_cache(maxsize=256)
+def _program(draw: Parameter | KeepMask, mesh: meshes.AnyMesh) -> Callable[[Array], Array]:
+    spec = make_spec(draw.layout)
+
+    def constrained(key: Array) -> Array:
+        here = jax.sharding.get_abstract_mesh() if mesh.explicit_axes else mesh
+        return lax.with_sharding_constraint(draw(key), NamedSharding(here, spec))
+
+    if len(mesh.manual_axes) == len(mesh.axis_names):
+        return jax.jit(lambda key: draw(key))
+    if not mesh.explicit_axes:
+        return jax.jit(constrained)
+    # Typed as Explicit, the draw would be replicated and then sliced.
+    out = NamedSharding(mesh, make_spec(only(axes, mesh.explicit_axes) for axes in draw.layout))
+    inferred = jax.sharding.auto_axes(constrained, axes=mesh.explicit_axes, out_sharding=out)
+    placed = NamedSharding(mesh, spec) if isinstance(mesh, Mesh) else None
+    return jax.jit(inferred, out_shardings=placed)

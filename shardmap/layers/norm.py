@@ -1,0 +1,25 @@
+"""The RMSNorm before an MLP layer."""
+
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.sharding import NamedSharding
+
+from ..comm import meshes
+from ..sharding.layouts import Layout, only
+from ..specs import make_spec
+
+
+def rms_norm(x: Array, scale: Array, epsilon: float, layout: Layout, mesh: meshes.AnyMesh) -> Array:
+    """In f32, rounded once to the type of `x`, which has `layout`.
+
+    Where that splits D, one number a token is summed across devices.
+    """
+    specs = make_spec(layout), make_spec(layout[-1:])
+    x, scale = meshes.enter((x, scale), specs, mesh, jnp.dtype(jnp.float32))
+    if mesh.auto_axes:
+        x = lax.with_sharding_constraint(
+            x, NamedSharding(mesh, make_spec(only(axes, mesh.auto_axes) for axes in layout))
+        )
+    wide = x.astype(jnp.float32)
+    factor = lax.rsqrt(jnp.mean(wide * wide, axis=-1, keepdims=True) + epsilon)
+    return (wide * factor * lax.expand_dims(scale, range(x.ndim - 1))).astype(x.dtype)

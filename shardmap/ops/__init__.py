@@ -1,0 +1,1 @@
+"""The steps that `mlp` and `gemm` share: arguments, schedules, chunks and collective matmuls."""

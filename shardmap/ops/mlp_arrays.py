@@ -1,0 +1,124 @@
+"""The arrays of an MLP: the forms that they come in, and checks that they fit each other."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from ..sharding.layouts import Layout, MeshSizes
+from ..sharding.planner import MlpPlan, plan_mlp
+from ..specs import MlpSpecs, make_spec
+from .arguments import as_array, as_float_array, expect_shape, expect_widths
+
+
+class MlpArrays(NamedTuple):
+    """`wi` and `bi` hold one array, or a `(gate, up)` pair. `mask` has the rank of `x`."""
+
+    x: Array
+    wi: tuple[Array, ...]
+    wo: Array
+    bi: tuple[Array, ...] | None
+    bo: Array | None
+    mask: Array | None
+
+    @classmethod
+    def parse(cls, x: Any, wi: Any, wo: Any, bi: Any, bo: Any, mask: Any) -> "MlpArrays":
+        x, wi, wo = as_float_array("x", x), _one_or_pair("wi", wi), as_float_array("wo", wo)
+        if x.ndim < 1:
+            raise ValueError("x is a scalar. Give it the shape [..., D].")
+        shape = wi[0].shape
+        fused = len(wi) == 1 and len(shape) == 3
+        if len(shape) != 2 and not (fused and shape[1] == 2):
+            raise ValueError(
+                f"wi has shape {shape}. Pass [D, 2, F], a (gate, up) pair of [D, F], or one "
+                "[D, F] for an ungated MLP."
+            )
+        expect_widths("wi", shape)
+        d, f = x.shape[-1], shape[-1]
+        form = "[D, 2, F]" if fused else "[D, F]"
+        expect_shape("wi", shape, (d, *shape[1:]), form, f"x has shape {x.shape}")
+        because = f"wi has shape {shape}"
+        if len(wi) == 1 and not fused and wo.shape == (f / 2, d):
+            because += " (if that is gate and up side by side, reshape it to [D, 2, F])"
+        expect_shape("wo", wo.shape, (f, d), "[F, D]", because)
+
+        if bi is not None:
+            bi = _one_or_pair("bi", bi)
+            if len(bi) != len(wi):
+                forms = ("one array", "a (gate, up) pair")
+                raise ValueError(
+                    f"bi is {forms[len(bi) - 1]}. Like wi, make it {forms[len(wi) - 1]}."
+                )
+            expect_shape("bi", bi[0].shape, shape[1:], "[2, F]" if fused else "[F]", because)
+        if bo is not None:
+            bo = as_float_array("bo", bo)
+            expect_shape("bo", bo.shape, (d,), "[D]", f"x has shape {x.shape}")
+        return cls(x, wi, wo, bi, bo, None if mask is None else _mask(mask, (*x.shape[:-1], f)))
+
+    @property
+    def gated(self) -> bool:
+        return len(self.wi) == 2 or self.wi[0].ndim == 3
+
+    def plan(self, specs: MlpSpecs, mesh: MeshSizes) -> MlpPlan:
+        mask_shape = None if self.mask is None else self.mask.shape
+        return plan_mlp(specs, mesh, self.x.shape, self.wi[0].shape, mask_shape)
+
+    def specs(self, plan: MlpPlan) -> Any:
+        """A PartitionSpec in place of each array."""
+
+        def each(arrays: Sequence[Array], layout: Layout) -> tuple[Any, ...]:
+            if arrays[0].ndim < len(layout):
+                layout = (*layout[:-2], layout[-1])
+            return (make_spec(layout),) * len(arrays)
+
+        specs: list[Any] = [
+            make_spec(plan.x.stored),
+            each(self.wi, plan.wi.stored),
+            make_spec(plan.wo.stored),
+            None if self.bi is None else each(self.bi, plan.bi.stored),
+            None if self.bo is None else make_spec(plan.bo.stored),
+            None if self.mask is None else make_spec(plan.mask.source),
+        ]
+        return MlpArrays(*specs)
+
+
+def join(arrays: Sequence[Array], rank: int) -> Array:
+    """Any form of `wi` (rank 3) or `bi` (rank 2) as `[..., P, F]`."""
+    return arrays[0] if arrays[0].ndim == rank else jnp.stack(arrays, axis=-2)
+
+
+def unjoin(joined: Array, like: Sequence[Array]) -> tuple[Array, ...]:
+    """The inverse of `join`."""
+    return (joined,) if like[0].ndim == joined.ndim else jnp.unstack(joined, axis=-2)
+
+
+def _one_or_pair(name: str, value: Any) -> tuple[Array, ...]:
+    if not isinstance(value, tuple | list):
+        return (as_float_array(name, value),)
+    if len(value) != 2:
+        raise ValueError(f"{name} has {len(value)} entries. Pass one array, or a (gate, up) pair.")
+    gate, up = (as_float_array(f"{name}[{i}]", array) for i, array in enumerate(value))
+    if (gate.shape, gate.dtype) != (up.shape, up.dtype):
+        raise ValueError(
+            f"{name} pairs a gate of {gate.dtype}{list(gate.shape)} with an up of "
+            f"{up.dtype}{list(up.shape)}. Give both one shape and one type."
+        )
+    return gate, up
+
+
+def _mask(value: Any, hidden: tuple[int, ...]) -> Array:
+    scalar = isinstance(value, int | float | np.generic)
+    mask = as_array("hidden_mask", np.asarray(value) if scalar else value)
+    if jnp.issubdtype(mask.dtype, jnp.complexfloating) or not (
+        mask.dtype == bool or jnp.issubdtype(mask.dtype, jnp.number)
+    ):
+        raise TypeError(f"hidden_mask has type {mask.dtype}. Pass booleans or real numbers.")
+    shape = (1,) * (len(hidden) - mask.ndim) + mask.shape
+    if len(shape) > len(hidden) or any(s not in (1, h) for s, h in zip(shape, hidden, strict=True)):
+        raise ValueError(
+            f"hidden_mask has shape {mask.shape}, which does not broadcast to the hidden value's "
+            f"{hidden}. Give each dimension that size, or 1."
+        )
+    return mask.reshape(shape)

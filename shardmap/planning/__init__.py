@@ -1,0 +1,1 @@
+"""`plan` and `shardmap explain`: what a call will send, compute and hold."""

@@ -1,0 +1,170 @@
+"""From specs, shapes and axis sizes to moves. Pure: no arrays, no devices, no special axis names.
+
+docs/layouts.md states the rules.
+"""
+
+import dataclasses
+
+from ..specs import GemmSpecs, MlpSpecs, SpecError, make_spec
+from .layouts import Axes, Layout, MeshSizes, Shape, flat, only, read_spec, without
+from .resharding import Move, move, stride
+
+
+@dataclasses.dataclass(frozen=True)
+class Route:
+    """How one array meets the products.
+
+    Attributes:
+        stored: its layout outside.
+        fetch: from there to the products' layout. For an output, its gradient goes this way.
+        settle: the way back, for an output or an argument's gradient, with its sum.
+    """
+
+    stored: Layout
+    fetch: Move
+    settle: Move
+
+    def as_weight(self, columns_from: int) -> "Route":
+        fetch, settle = (
+            dataclasses.replace(m, columns_from=columns_from) for m in (self.fetch, self.settle)
+        )
+        return Route(self.stored, fetch, settle)
+
+
+@dataclasses.dataclass(frozen=True)
+class MlpPlan:
+    """`x`, `wi` and `bi` move as `[T, D]`, `[D, P, F]` and `[P, F]`, however they come."""
+
+    x: Route  # The output's too.
+    wi: Route
+    wo: Route
+    bi: Route
+    bo: Route
+    hidden: Layout
+    gathered: Layout  # The tensor axes on each token dimension of x.
+    mask: Move
+
+
+@dataclasses.dataclass(frozen=True)
+class GemmPlan:
+    x: Route
+    w: Route
+    out: Route
+    bias: Route
+
+
+def plan_mlp(
+    specs: MlpSpecs,
+    mesh: MeshSizes,
+    x_shape: Shape,
+    wi_shape: Shape,
+    mask_shape: Shape | None = None,
+) -> MlpPlan:
+    """`wi_shape` has the rank of `specs.wi`, and `mask_shape` the rank of x."""
+    x, wi, wo, hidden = _read_mlp(specs, mesh, x_shape, wi_shape)
+    tokens, tensor = hidden[:-1], hidden[-1]
+    wi = (wi[0], (), wi[-1])
+
+    # Tokens do not mix, so their order is free. x is gathered as a matrix, one device's rows after
+    # another's, which takes no transpose, and the scatter of the output puts them back.
+    gathered = tuple(only(axes, tensor) for axes in x[:-1])
+    x_as_matrix = (flat(tokens) + flat(gathered), x[-1])
+    if wi[-1] == wo[0] and set(tensor) <= set(wo[0]):
+        columns = wo[0]  # Strided alike in both weights, which is all that the hidden needs.
+        f = only(columns, tensor)
+        f_of_wi = f_of_wo = f + without(columns, tensor)
+    else:
+        columns = f = tensor
+        f_of_wi, f_of_wo = wi[-1], wo[0]
+
+    # A dimension that the mask broadcasts over is not split.
+    split = [size != 1 for size in mask_shape or (1,) * len(x)]
+    mask = tuple(axes if is_split else () for axes, is_split in zip(hidden, split, strict=True))
+    return MlpPlan(
+        x=_route(x, (flat(tokens), ()), tensor, x_as_matrix),
+        wi=_route(wi, ((), (), f), flat(tokens), (wi[0], (), f_of_wi)).as_weight(1),
+        wo=_route(wo, (f, ()), flat(tokens), (f_of_wo, wo[1])),
+        bi=_route(wi[1:], ((), f), flat(tokens), ((), f_of_wi)),
+        bo=_route(x[-1:], x[-1:], flat(x[:-1])),
+        hidden=hidden,
+        gathered=gathered,
+        mask=stride(mask, (*x[:-1], columns)),
+    )
+
+
+def plan_gemm(
+    specs: GemmSpecs, mesh: MeshSizes, x_shape: Shape, w_shape: Shape, contract: int
+) -> GemmPlan:
+    faults: list[str] = []
+    out_shape = x_shape[:-contract] + w_shape[contract:]
+    layouts = [
+        read_spec(name, spec, shape, mesh, faults)
+        for (name, spec), shape in zip(
+            vars(specs).items(), (x_shape, w_shape, out_shape), strict=True
+        )
+    ]
+    if faults:
+        raise SpecError(faults[0], GemmSpecs(*map(make_spec, layouts)))
+    x, w, out = map(mesh.without_ones, layouts)
+
+    first_feature = len(x) - contract
+    k = tuple(only(of_x, of_w) for of_x, of_w in zip(x[first_feature:], w, strict=False))
+    n = tuple(without(axes, flat(k)) for axes in out[first_feature:])
+    tokens = tuple(without(axes, flat(n)) for axes in x[:first_feature])
+    return GemmPlan(
+        x=_route(x, tokens + k, flat(n)),
+        w=_route(w, k + n, flat(tokens)).as_weight(contract),
+        out=_route(out, tokens + n, flat(k)),
+        bias=_route(out[first_feature:], out[first_feature:], flat(out[:first_feature])),
+    )
+
+
+def _route(stored: Layout, used: Layout, summed: Axes, as_if: Layout | None = None) -> Route:
+    start = stored if as_if is None else as_if
+    return Route(stored, move(start, used), move(used, start, summed))
+
+
+def _read_mlp(specs: MlpSpecs, mesh: MeshSizes, x_shape: Shape, wi_shape: Shape) -> list[Layout]:
+    """The four layouts. Each fault is mended as it is found, so the error can show good specs."""
+    faults: list[str] = []
+    d, f = wi_shape[0], wi_shape[-1]
+    x = read_spec("x", specs.x, x_shape, mesh, faults)
+    # The gate/up axis has its own error below, so its size is not checked here.
+    wi = read_spec("wi", specs.wi, (d, None, f) if len(wi_shape) == 3 else (d, f), mesh, faults)
+    wo = read_spec("wo", specs.wo, (f, d), mesh, faults)
+    hidden = read_spec("hidden", specs.hidden, (*x_shape[:-1], f), mesh, faults)
+    x, wi, wo, hidden = map(mesh.without_ones, (x, wi, wo, hidden))
+    tensor = hidden[-1]
+
+    if len(wi) == 3 and wi[1]:
+        faults.append(
+            f"specs.wi={specs.wi} splits the gate/up axis of wi, which is [D, 2, F], over "
+            f"{wi[1]}. Each device needs both: leave that entry None, and split F."
+        )
+        wi = (wi[0], (), wi[2] or without(tensor, wi[0]))
+    if on_d := without(x[-1], tensor):
+        faults.append(
+            f"specs.x={specs.x} splits D over {on_d}, but specs.hidden={specs.hidden} does not "
+            "split F over it. Only the tensor axes, those on the hidden's F, may split D."
+        )
+        x = (*x[:-1], only(x[-1], tensor))
+    tokens = tuple(without(axes, tensor) for axes in x[:-1])
+    if tokens != hidden[:-1]:
+        faults.append(
+            f"specs.hidden={specs.hidden} splits the tokens as {make_spec(hidden[:-1])}, but "
+            f"specs.x={specs.x}, less the tensor axes {tensor}, splits them as "
+            f"{make_spec(tokens)}. Going from one to the other would take an all-to-all. Split "
+            f"them alike, and put the tensor axes on F, which is entry {len(x) - 1} of hidden."
+        )
+        hidden = (*tokens, tensor)
+    for name, spec, d_axes in (("wi", specs.wi, wi[0]), ("wo", specs.wo, wo[1])):
+        if clash := only(d_axes, tensor):
+            faults.append(
+                f"specs.{name}={spec} splits D over {clash}, which specs.hidden={specs.hidden} "
+                f"uses for F. Put it on the F of {name}, or leave it out."
+            )
+    wi, wo = (without(wi[0], tensor), *wi[1:]), (wo[0], without(wo[1], tensor))
+
+    if faults:
+        raise SpecError(faults[0], MlpSpecs(*map(make_spec, (x, wi, wo, hidden))))
+    return [x, wi, wo, hidden]

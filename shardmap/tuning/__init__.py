@@ -1,0 +1,1 @@
+"""Checking, timing and tuning the kernels, and compiling for chips that are not here."""
