@@ -3,34 +3,31 @@
 import base64
 import contextlib
 import dataclasses
+import functools
 import importlib.util
 import io
 import re
 from collections.abc import Callable, Sequence
 from typing import Any
-from unittest import mock
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from shardmap.kernels import backends, tiles_tpu
-from shardmap.kernels.base import Device
-from shardmap.kernels.fused_mlp import KernelBackend
-from shardmap.kernels.product import Operands, Pipeline, Product
+from shardmap.kernels.backend import Backend
+from shardmap.kernels.dispatch import backend_type
+from shardmap.kernels.hardware import CHIPS, Device
+from shardmap.kernels.mosaic import tpu_tiles
+from shardmap.kernels.spec import Problem
 from shardmap.tuning import offline
-from shardmap.tuning.workloads import Workload, precision_for
 
-GPUS = {
-    "sm_80": Device("gpu", "NVIDIA A100-SXM4-80GB", 108),
-    "sm_90": backends.H100,
-    "sm_100": Device("gpu", "NVIDIA B200", 148),
-}
-# Each target's backend. sm_90a is Mosaic GPU's name for Hopper.
+# Each target's backend and chip. sm_90a is Mosaic GPU's name for Hopper.
 TARGETS = {
-    **dict.fromkeys(GPUS, "triton"),
-    "sm_90a": "pallas_gpu",
-    **dict.fromkeys(("v5e", "v5p", "v6e"), "pallas_tpu"),
+    "sm_80": ("triton", "a100"),
+    "sm_90": ("triton", "h100"),
+    "sm_100": ("triton", "b200"),
+    "sm_90a": ("pallas_gpu", "h100"),
+    **{name: ("pallas_tpu", name) for name, chip in CHIPS.items() if chip.topology},
 }
 _TENSOR_CORES = {
     "sm_80": "mma.sync",
@@ -63,98 +60,58 @@ class Compiled:
         return [fault for fault, present in found.items() if present]
 
 
-def _prepare(
-    target: str, workload: Workload, dtype: Any, tiles: Any
-) -> tuple[KernelBackend, list[Any]]:
-    name, dtype = TARGETS[target], jnp.dtype(dtype)
+def backend_for(target: str) -> Backend:
+    name, chip = TARGETS[target]
+    return backend_type(name)(device=CHIPS[chip].device)
+
+
+def compile_for(target: str, problem: Problem, tiles: Any = None) -> Compiled:
+    """Compiles an abstract problem with `tiles`, or with its default ones."""
+    (name, chip), backend = TARGETS[target], backend_for(target)
+    tiles = backend.fit(problem, tiles) if tiles else backend.configs(problem)[0]
     if name == "triton":
-        device, sharding = GPUS[target], None
-    else:
-        chip = offline.devices("h100" if name == "pallas_gpu" else target)[0]
-        device = Device(chip.platform, chip.device_kind, getattr(chip, "core_count", None))
-        sharding = jax.NamedSharding(jax.sharding.Mesh(np.array([chip]), ("chip",)), jax.P())
-    # Interpreted, the Triton backend needs no jax-triton. Only its pipeline is used here.
-    request = backends.Request(
-        device=device, dtype=dtype, precision=precision_for(dtype), interpret=name == "triton"
-    )
-    backend = backends.select(name, request, tiles)
-    assert isinstance(backend, KernelBackend)
-    backend = KernelBackend(dataclasses.replace(backend.pipeline, interpret=False))
-    return backend, workload.abstract_inputs(dtype, sharding)
+        return _triton(target, backend, problem, tiles)
+    operands = jax.tree.map(lambda x: x.update(sharding=_on_one(chip)), problem)
+    compile_kernel = mosaic_gpu if name == "pallas_gpu" else _tpu
+    return compile_kernel(lambda problem: backend(problem, tiles), [operands], tiles)
 
 
-def default_tiles(target: str, workload: Workload) -> Any:
-    backend, inputs = _prepare(target, workload, jnp.bfloat16, None)
-    return _launched(backend, workload.on(backend), inputs)[0].tiles
+@functools.cache
+def _on_one(chip: str) -> jax.NamedSharding:
+    mesh = jax.sharding.Mesh(np.array(offline.devices(chip)[:1]), ("chip",))
+    return jax.NamedSharding(mesh, jax.P())
 
 
-def compile_for(
-    target: str, workload: Workload, dtype: Any = jnp.bfloat16, tiles: Any = None
-) -> Compiled:
-    """Compiles `workload` with `tiles`, or with the tiles that the heuristic gives it."""
-    backend, inputs = _prepare(target, workload, dtype, tiles)
-    pipeline, product, operands = _launched(backend, workload.on(backend), inputs)
-    if TARGETS[target] == "triton":
-        return _triton(target, pipeline, product, operands)
-    if TARGETS[target] == "pallas_gpu":
-        return mosaic_gpu(workload.on(backend), inputs, pipeline.tiles)
-    return _tpu(workload.on(backend), inputs, pipeline)
-
-
-def _launched(
-    backend: KernelBackend, function: Callable[..., Any], inputs: Sequence[Any]
-) -> tuple[Any, Product, Operands]:
-    """The pipeline with its tiles chosen, the product and the padded operands of the one launch."""
-    seen = []
-
-    def record(pipeline: Pipeline, product: Product, operands: Operands) -> list[jax.Array]:
-        seen.append(
-            (
-                pipeline,
-                product,
-                jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), operands),
-            )
-        )
-        return [jnp.zeros(out.shape, out.dtype) for out in product.out_types(operands)]
-
-    with mock.patch.object(type(backend.pipeline), "launch", record):
-        jax.eval_shape(function, *(jax.ShapeDtypeStruct(x.shape, x.dtype) for x in inputs))
-    return seen[0]
-
-
-def _triton(target: str, pipeline: Any, product: Product, operands: Operands) -> Compiled:
+def _triton(target: str, backend: Any, problem: Problem, tiles: Any) -> Compiled:
     import triton
     from triton.backends.compiler import GPUTarget
 
-    from shardmap.kernels.gemm_triton import shardmap_product
-    from shardmap.kernels.tiles_triton import shared_limit
+    from shardmap.kernels.gemm_triton import shardmap_gemm
 
-    arrays, constants = pipeline.arguments(product, operands)
-    arrays |= dict(zip(("out_ptr", "pair_ptr"), product.out_types(operands), strict=False))
-    constants |= {name: None for name, array in arrays.items() if array is None}
+    call = backend.call(jax.eval_shape(backend.as_matrices, problem), tiles)
     pointers = {"bfloat16": "*bf16", "float16": "*fp16", "float32": "*fp32"}
-    names = shardmap_product.arg_names
-    signature = {
-        n: "constexpr" if n in constants else pointers[arrays[n].dtype.name] for n in names
-    }
+    types = call.pointers([pointers[x.dtype.name] for x in call.inputs + call.fresh])
+    constants = call.constants | {name: None for name, kind in types.items() if kind is None}
+    signature = types | dict.fromkeys(constants, "constexpr")
     # XLA's buffers are aligned, which jax-triton tells the compiler in the same way.
-    aligned = {(i,): [["tt.divisibility", 16]] for i, n in enumerate(names) if n not in constants}
-    source = triton.compiler.ASTSource(shardmap_product, signature, constants, aligned)
-    options = pipeline.tiles.options
+    places = [(0, i) for i in range(len(call.inputs))] + [(i + 1,) for i in range(len(call.fresh))]
+    aligned = {place: [["tt.divisibility", 16]] for place in places}
+    source = triton.compiler.ASTSource(shardmap_gemm, signature, constants, aligned)
+    options = tiles.options(backend.device)
     log, knobs = io.StringIO(), triton.knobs
     with knobs.nvidia.scope(), knobs.compilation.scope(), contextlib.redirect_stdout(log):
         knobs.nvidia.dump_ptxas_log = knobs.compilation.always_compile = True
-        kernel = triton.compile(source, GPUTarget("cuda", pipeline.device.sm, 32), options)
+        kernel = triton.compile(source, GPUTarget("cuda", backend.device.sm, 32), options)
     ptx = kernel.asm["ptx"]
     # Under 64 rows, Hopper and Blackwell use the older instruction.
-    instruction = _TENSOR_CORES[target] if pipeline.tiles.m >= 64 else "mma.sync"
+    instruction = _TENSOR_CORES[target] if tiles.m >= 64 else "mma.sync"
     return Compiled(
-        tiles=pipeline.tiles,
+        tiles=tiles,
         memory=kernel.metadata.shared,
-        memory_limit=shared_limit(pipeline.device),
+        memory_limit=backend.device.scratch,
         instruction=instruction,
         instructions=ptx.count(instruction),
-        gpu=offline.GpuKernel(product.name, ptx, log.getvalue()),
+        gpu=offline.GpuKernel(problem.spec.name, ptx, log.getvalue()),
         triton_ir=kernel.asm["ttgir"],
     )
 
@@ -164,7 +121,7 @@ _MOSAIC_GPU_KERNELS: dict[str, offline.GpuKernel] = {}
 
 
 def mosaic_gpu(function: Callable[..., Any], inputs: Sequence[Any], tiles: Any) -> Compiled:
-    with jax.sharding.use_abstract_mesh(inputs[0].sharding.mesh.abstract_mesh):
+    with jax.sharding.use_abstract_mesh(_on_one("h100").mesh.abstract_mesh):
         lowered = jax.jit(function).lower(*inputs)
     (key,) = re.findall(r'kernel_hash = "(.*?)", module', lowered.as_text())
     if key not in _MOSAIC_GPU_KERNELS:
@@ -176,7 +133,7 @@ def mosaic_gpu(function: Callable[..., Any], inputs: Sequence[Any], tiles: Any) 
     return Compiled(
         tiles=tiles,
         memory=kernel.shared_bytes,
-        memory_limit=227 * 1024,
+        memory_limit=CHIPS["h100"].scratch,
         instruction="wgmma.mma_async",
         instructions=kernel.ptx.count("wgmma.mma_async"),
         gpu=kernel,
@@ -188,17 +145,17 @@ def jax_hopper_matmul(m: int, k: int, n: int) -> Compiled:
     from jax.experimental.pallas.ops.gpu import hopper_matmul_mgpu as theirs
 
     config = theirs.TuningConfig(64, 256, 64, 4, wg_dimension=theirs.MatmulDimension.M)
-    mesh = jax.sharding.Mesh(np.array(offline.devices("h100")[:1]), ("chip",))
     a, b = (
-        jax.ShapeDtypeStruct(s, jnp.bfloat16, sharding=jax.NamedSharding(mesh, jax.P()))
-        for s in [(m, k), (k, n)]
+        jax.ShapeDtypeStruct(shape, jnp.bfloat16, sharding=_on_one("h100"))
+        for shape in [(m, k), (k, n)]
     )
     return mosaic_gpu(
         lambda a, b: theirs.matmul(a, b, None, config), (a, b), "m=128 n=256 k=64 stages=4"
     )
 
 
-def _tpu(function: Callable[..., Any], inputs: Sequence[Any], pipeline: Any) -> Compiled:
+def _tpu(function: Callable[..., Any], inputs: Sequence[Any], tiles: Any) -> Compiled:
+    kind = inputs[0].a.sharding.mesh.devices.flat[0].device_kind
     traced = jax.jit(function).trace(*inputs)
     text = traced.lower().compile().as_text()
     (call,) = (line for line in text.splitlines() if '"tpu_custom_call"' in line)
@@ -210,9 +167,9 @@ def _tpu(function: Callable[..., Any], inputs: Sequence[Any], pipeline: Any) -> 
     body = re.search(r'"body":\s*"([^"]+)"', call)
     assert body
     return Compiled(
-        tiles=pipeline.tiles,
+        tiles=tiles,
         memory=int(used[1]),
-        memory_limit=tiles_tpu.vmem_limit(pipeline.device.kind),
+        memory_limit=tpu_tiles.vmem_limit(Device("tpu", kind)),
         instruction="tpu.matmul",
         instructions=str(traced.jaxpr).count("dot_general[")
         if b"tpu.matmul" in base64.b64decode(body[1])
@@ -227,7 +184,7 @@ def missing(target: str) -> str | None:
         "pallas_gpu": ("jax_plugins", "cuda"),
         "pallas_tpu": ("libtpu", "tpu"),
     }
-    module, extra = modules[TARGETS[target]]
+    module, extra = modules[TARGETS[target][0]]
     return (
         None if importlib.util.find_spec(module) else f"shardmap's {extra} extra is not installed."
     )

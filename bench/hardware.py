@@ -1,4 +1,4 @@
-"""On an accelerator: the kernel tests compiled, then tuning and benchmarks, in ten minutes."""
+"""On an accelerator, in ten minutes: checks and times the kernels, tunes them, and times again."""
 
 import os
 import sys
@@ -11,40 +11,54 @@ from shardmap.cli.startup import run_with_flags
 from shardmap.kernels import tuning_file
 from shardmap.tables import format_table
 
+from .common import only_known
 from .stages import run_stage
 
 _OUT = flags.DEFINE_string("out", "bench-results", "The folder for logs, tuning and results.")
 _SECONDS = flags.DEFINE_integer("seconds", 570, "The time for all stages.", lower_bound=1)
 _PLATFORM = flags.DEFINE_enum("platform", "cuda", ["cuda", "tpu", "cpu"], "cpu is a rehearsal.")
+_STAGES = flags.DEFINE_list("stages", [], "Such as check,defaults. Default: all.")
 _TESTS = flags.DEFINE_string("tests", "", "Runs only the kernel tests that match this pytest -k.")
 
 
 def main() -> bool:
     out, platform = Path(_OUT.value).resolve(), _PLATFORM.value
     out.mkdir(parents=True, exist_ok=True)
+    # An empty file until `tune` runs, so that the defaults are timed and not the user's own tuning.
     tuned = out / "tuning.json"
-    env = {key: value for key, value in os.environ.items() if key != tuning_file.VARIABLE}
-    env |= {"JAX_PLATFORMS": platform, "SHARDMAP_TEST_DEVICE": platform, "PYTHONUNBUFFERED": "1"}
+    if tuned.exists():
+        tuned.rename(out / f"tuning-{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}.json")
+    tuning_file.create(tuned)
+    env = os.environ | {tuning_file.VARIABLE: str(tuned), "PYTHONUNBUFFERED": "1"}
+    env |= {"JAX_PLATFORMS": platform, "SHARDMAP_TEST_DEVICE": platform}
     shapes = ["tiny"] if platform == "cpu" else ["llama3-8b", "small"]
-    # Each stage's arguments, and the share of the whole time by which it must end.
+    micro = ["bench.micro", f"--out={out}"]
+    tests = ["pytest", "-v", "-rfEs", "--tb=short", "tests/kernels/test_kernels.py"]
+    # Each stage's arguments, and its share of the time. What a stage does not use goes to the next.
     stages = {
-        "tests": (["pytest", "-q", "-rs", "tests/test_kernels.py", "-k", _TESTS.value], 0.22),
-        "tune": (["shardmap", "tune", f"--file={tuned}", *(f"--shape={s}" for s in shapes)], 0.5),
-        "micro": (["bench.micro", f"--out={out}"], 0.95),
-        "sharded": (["bench.sharded", f"--out={out}", "--seconds=1"], 1.0),
+        "check": (["shardmap", "check"], 0.2),
+        "defaults": (micro, 0.3),
+        "tests": ([*tests, "-k", _TESTS.value], 0.2),
+        "tune": (["shardmap", "tune", *(f"--shape={shape}" for shape in shapes)], 0.18),
+        "tuned": (
+            [*micro, f"--shapes={','.join(shapes)}", "--work=mlp_train", "--contenders=auto"],
+            0.07,
+        ),
+        "sharded": (["bench.sharded", f"--out={out}", "--seconds=1"], 0.05),
     }
-    start, rows = time.monotonic(), []
-    for name, (arguments, share) in stages.items():
+    wanted = only_known("stages", _STAGES.value, list(stages))
+    shares = {name: share for name, (_, share) in stages.items() if name in wanted}
+    start, allowed, rows = time.monotonic(), 0.0, []
+    for name, share in shares.items():
         print(f"\n=== {name}", flush=True)
-        began = time.monotonic()
-        left = max(start + share * _SECONDS.value - began, 0)
-        # These two stop by themselves, early enough to finish a race and print their report.
-        if flag := {"tune": "--seconds", "micro": "--deadline"}.get(name):
+        arguments, began = stages[name][0], time.monotonic()
+        allowed += _SECONDS.value * share / sum(shares.values())
+        left = max(start + allowed - began, 0)
+        # These two stop by themselves, early enough to finish a row and print their report.
+        if flag := {"tune": "--seconds", "defaults": "--deadline"}.get(name):
             arguments = [*arguments, f"{flag}={max(int(left) - 40, 1)}"]
         verdict = run_stage([sys.executable, "-m", *arguments], env, out / f"{name}.log", left)
         rows.append([name, verdict, f"{time.monotonic() - began:.0f} s"])
-        if tuned.exists():
-            env[tuning_file.VARIABLE] = str(tuned)
     print(f"\n{format_table([['stage', 'result', 'time'], *rows], right=1)}\nResults are in {out}")
     return all(verdict == "passed" for _, verdict, _ in rows)
 

@@ -3,7 +3,7 @@
 from absl import flags
 
 from shardmap.cli.startup import run_with_flags
-from shardmap.kernels.backends import BACKENDS
+from shardmap.kernels.dispatch import NAMES
 from shardmap.progress import progress
 from shardmap.tables import format_table
 from shardmap.tuning import offline
@@ -14,11 +14,11 @@ from . import stacks
 _CHIP = flags.DEFINE_enum("chip", "v5p", offline.CHIPS, "What to compile for.")
 _SHAPE = flags.DEFINE_string("shape", "32768x4096x14336", "One device's tokens, D and F.")
 _LAYERS = flags.DEFINE_integer("layers", 8, "How many MLPs.", lower_bound=1)
-_BACKEND = flags.DEFINE_enum("backend", "auto", list(BACKENDS), "shardmap's backend.")
+_BACKEND = flags.DEFINE_enum("backend", "auto", NAMES, "shardmap's backend.")
 
 
 def main() -> bool:
-    stack = stacks.Stack(offline.devices(_CHIP.value), parse_shape(_SHAPE.value), _LAYERS.value)
+    stack = stacks.Stack.on(offline.devices(_CHIP.value), parse_shape(_SHAPE.value), _LAYERS.value)
     layers, rows = stack.contenders(_BACKEND.value), []
     for number, (name, layer) in enumerate(layers.items(), start=1):
         with progress(f"[{number}/{len(layers)}] {name}"):

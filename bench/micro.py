@@ -9,12 +9,23 @@ import jax.numpy as jnp
 from absl import flags
 
 from shardmap.cli.startup import run_with_flags
-from shardmap.comm.meshes import default_device
-from shardmap.kernels.backends import BACKENDS, UnsupportedError
+from shardmap.kernels import dispatch
+from shardmap.kernels.backend import UnsupportedError
+from shardmap.kernels.hardware import Device
 from shardmap.progress import progress
+from shardmap.tuning.clocks import HOST, device_clock
 from shardmap.tuning.float64 import TOLERANCE
-from shardmap.tuning.timing import race
-from shardmap.tuning.workloads import SHAPES, Workload, operations, parse_shape, precision_for
+from shardmap.tuning.timing import benchmark
+from shardmap.tuning.workloads import (
+    FORMS,
+    SHAPES,
+    Matmul,
+    WholeMlp,
+    operations,
+    parse_shape,
+    precision_for,
+    whole_mlps,
+)
 
 from . import common, contenders, results
 
@@ -22,40 +33,54 @@ _SHAPES = flags.DEFINE_list(
     "shapes", [], "Names or TxDxF. Default: all real ones, or tiny on a CPU."
 )
 _WORK = flags.DEFINE_list("work", [], "Such as mlp_train or gate_up. Default: all.")
+_WI = flags.DEFINE_list("wi", ["fused"], f"Its forms, of {', '.join(FORMS)}.")
+_CLOCK = flags.DEFINE_enum("clock", "device", ["device", "host"], "host counts dispatch too.")
 _CONTENDERS = flags.DEFINE_list("contenders", [], "Default: all that can run here.")
 _DTYPE = flags.DEFINE_enum("dtype", "bfloat16", list(TOLERANCE), "The compute type.")
 _SECONDS = flags.DEFINE_float("seconds", 0.3, "How long to time each row.", lower_bound=0)
-_DEADLINE = flags.DEFINE_float("deadline", None, "Starts no race after this many seconds.")
+_DEADLINE = flags.DEFINE_float("deadline", None, "Starts no row after this many seconds.")
 _OUT = flags.DEFINE_string("out", "bench-results", "The folder for the JSON and the plot.")
 
 
-def _races(shapes: Sequence[str]) -> list[tuple[str, Workload]]:
-    """The work that has speed targets comes first, so that a run that is cut short has it."""
-    sizes = {name: parse_shape(name) for name in shapes}
-    races = [
-        (name, workload)
-        for make in (contenders.whole_mlps, operations)
-        for name, shape in sizes.items()
-        for workload in make(shape)
+# The shapes and the work that have speed targets. They come first, so a run cut short has them.
+_TARGETS = [
+    ("llama3-8b", "mlp_train"),
+    ("llama3-8b", "gate_up"),
+    ("llama3-8b", "matmul_y"),
+    ("small", "gate_up"),
+    ("small", "mlp_train"),
+    *((name, "mlp") for name in SHAPES if name.startswith("decode")),
+]
+_INFERENCE = ("mlp", "gate_up", "matmul_y")
+
+
+def _workloads(shapes: Sequence[str]) -> list[tuple[str, str, Matmul | WholeMlp]]:
+    """Each with the name of its shape, and the form of its wi."""
+    found: list[tuple[str, str, Matmul | WholeMlp]] = [
+        (name, form, workload)
+        for make in (whole_mlps, operations)
+        for name in shapes
+        for form in common.only_known("wi", _WI.value, FORMS)
+        for workload in make(parse_shape(name), form)
     ]
-    wanted = common.only_known("work", _WORK.value, list(dict.fromkeys(w.name for _, w in races)))
-    first = ("mlp_train", "gate_up", "matmul_y", "mlp")
-    races.sort(key=lambda race: (*first, race[1].name).index(race[1].name))
-    inference = ("mlp", "gate_up", "matmul_y")
+    known = list(dict.fromkeys(workload.name for _, _, workload in found))
+    wanted = common.only_known("work", _WORK.value, known)
+    found.sort(key=lambda row: [*_TARGETS, key := (row[0], row[2].name)].index(key))
     return [
-        (name, workload)
-        for name, workload in races
+        (name, form, workload)
+        for name, form, workload in found
         if workload.name in wanted
-        and (_WORK.value or workload.name in inference or not name.startswith("decode"))
+        and (_WORK.value or workload.name in _INFERENCE or not name.startswith("decode"))
     ]
 
 
 def main() -> bool:
-    device, dtype = default_device(), jnp.dtype(_DTYPE.value)
+    device, dtype = Device.default(), jnp.dtype(_DTYPE.value)
     on_cpu, began = device.platform == "cpu", time.monotonic()
-    races = _races(_SHAPES.value or (["tiny"] if on_cpu else [s for s in SHAPES if s != "tiny"]))
+    rows = _workloads(_SHAPES.value or (["tiny"] if on_cpu else [s for s in SHAPES if s != "tiny"]))
     names = common.only_known("contenders", _CONTENDERS.value, contenders.NAMES)
-    path, document = results.start(Path(_OUT.value), "micro", dtype.name, devices=1)
+    clock = device_clock() if _CLOCK.value == "device" else HOST
+    path, document = results.start(Path(_OUT.value), "micro", dtype.name, 1, clock.name)
     if on_cpu:
         print("This is a CPU, so only the XLA backend is timed. It says nothing of the kernels.")
     entered = {}
@@ -65,21 +90,24 @@ def main() -> bool:
         except UnsupportedError as error:
             document["skipped"][name] = str(error).split(". ")[0]
 
-    for number, (shape, workload) in enumerate(races, start=1):
+    for number, (shape, form, workload) in enumerate(rows, start=1):
         if _DEADLINE.value is not None and time.monotonic() - began > _DEADLINE.value:
-            document["skipped"][f"the last {len(races) - number + 1} races"] = "--deadline passed"
+            document["skipped"][f"the last {len(rows) - number + 1} rows"] = "--deadline passed"
             results.save(path, document)
             break
-        programs = {n: p for n, c in entered.items() if (p := c.program(workload))}
-        with progress(f"[{number}/{len(races)}] {shape} {workload.name}"):
+        programs = {n: p for n, c in entered.items() if (p := c.program(workload, form))}
+        work = workload.name if form == "fused" else f"{workload.name}_{form}"
+        with progress(f"[{number}/{len(rows)}] {shape} {work}"):
             inputs = workload.random_inputs(dtype)
             want = workload.reference(inputs)
             with jax.default_matmul_precision(precision_for(dtype)):
-                timed = race(programs, inputs, want, TOLERANCE[dtype.name], _SECONDS.value)
-        results.add(document, shape, workload.name, workload.flops, timed, contenders.BASELINE)
+                timed = benchmark(
+                    programs, inputs, want, TOLERANCE[dtype.name], _SECONDS.value, clock
+                )
+        results.add(document, shape, work, workload.flops, timed, contenders.BASELINE)
         results.save(path, document)
     results.report(path, document)
-    ours = (row for row in document["rows"] if row["contender"] in BACKENDS)
+    ours = (row for row in document["rows"] if row["contender"] in dispatch.NAMES)
     return not any(row["failure"] for row in ours)
 
 

@@ -1,11 +1,9 @@
 """Compiles every kernel for each chip, with no accelerator, and prints its resources."""
 
-import dataclasses
-from typing import Any
-
 from absl import flags
 
 from shardmap.cli.startup import run_with_flags
+from shardmap.kernels.dispatch import describe
 from shardmap.progress import progress
 from shardmap.tables import format_bytes, format_table
 from shardmap.tuning.workloads import operations, parse_shape
@@ -17,10 +15,7 @@ _SHAPES = flags.DEFINE_list("shapes", ["llama3-8b"], "Names or TxDxF.")
 
 
 def _row(names: list[str], compiled: compilers.Compiled) -> list[str]:
-    tiles: Any = compiled.tiles
-    if not isinstance(tiles, str):
-        sizes = dataclasses.asdict(tiles).items()
-        tiles = " ".join(name if size is True else f"{name}={size}" for name, size in sizes if size)
+    tiles = compiled.tiles if isinstance(compiled.tiles, str) else describe(compiled.tiles)
     gpu = compiled.gpu
     return [
         *names,
@@ -46,9 +41,9 @@ def main() -> bool:
         for name, (t, d, f) in shapes.items():
             with progress(f"{target} {name}"):
                 for workload in operations(shapes[name]):
-                    compiled = compilers.compile_for(target, workload)
+                    compiled = compilers.compile_for(target, workload.problem("bfloat16"))
                     rows.append(
-                        _row([target, compilers.TARGETS[target], name, workload.name], compiled)
+                        _row([target, compilers.TARGETS[target][0], name, workload.name], compiled)
                     )
                     clean &= not compiled.faults
                 if target == "sm_90a" and not (t % 128 or f % 64 or d % 256):

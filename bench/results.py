@@ -11,8 +11,8 @@ from typing import Any
 import jax
 
 import shardmap
-from shardmap.chips import chip_of
 from shardmap.kernels.files import FileError, read_json, replacing, write_atomically
+from shardmap.kernels.hardware import chip_of
 from shardmap.tables import format_bytes, format_table, printable
 from shardmap.tuning.timing import Result
 
@@ -20,7 +20,7 @@ FORMAT, VERSION = "shardmap-bench", 1
 type Document = dict[str, Any]
 
 
-def start(folder: Path, name: str, dtype: str, devices: int) -> tuple[Path, Document]:
+def start(folder: Path, name: str, dtype: str, devices: int, clock: str) -> tuple[Path, Document]:
     """A new file's path and its empty document. Earlier runs' files are never overwritten."""
     device, now = jax.devices()[0], datetime.datetime.now(datetime.UTC)
     versions = {"shardmap": shardmap.__version__, "jax": jax.__version__}
@@ -36,6 +36,7 @@ def start(folder: Path, name: str, dtype: str, devices: int) -> tuple[Path, Docu
         "device_kind": device.device_kind,
         "devices": devices,
         "dtype": dtype,
+        "clock": clock,
         "versions": versions,
         "skipped": {},
         "rows": [],
@@ -53,7 +54,7 @@ def add(
     results: Mapping[str, Result],
     baseline: str,
 ) -> None:
-    """Adds one race. Each `ratio` is the baseline's time over that contender's."""
+    """Adds one comparison. Each `ratio` is the baseline's time over that contender's."""
     chip = chip_of(document["device_kind"]) if document["dtype"] != "float32" else None
     for contender, result in results.items():
         row: dict[str, Any] = {"shape": shape, "work": work, "contender": contender}
@@ -95,7 +96,8 @@ def load(path: Path) -> Document:
 
 def title(document: Document) -> str:
     where = f"{document['devices']} x {document['device_kind']}"
-    return f"Measured on {where}, {document['dtype']}, JAX {document['versions']['jax']}"
+    how = f"JAX {document['versions']['jax']}, the {document.get('clock', 'host')}'s clock"
+    return f"Measured on {where}, {document['dtype']}, {how}"
 
 
 def table(document: Document) -> str:
@@ -138,27 +140,27 @@ def table(document: Document) -> str:
 
 
 def plot(path: Path, document: Document) -> None:
-    """One row of dots for each race, at each contender's ratio."""
+    """One row of dots for each comparison, at each contender's ratio."""
     from matplotlib import rc_context
     from matplotlib.figure import Figure
 
     rows = [row for row in document["rows"] if row.get("ratio")]
-    races = list(dict.fromkeys((row["shape"], row["work"]) for row in rows))
+    groups = list(dict.fromkeys((row["shape"], row["work"]) for row in rows))
     with rc_context({"text.parse_math": False}):
-        figure = Figure(figsize=(9, 1.8 + 0.28 * len(races)), layout="constrained")
+        figure = Figure(figsize=(9, 1.8 + 0.28 * len(groups)), layout="constrained")
         axes = figure.subplots()
         for number, contender in enumerate(dict.fromkeys(row["contender"] for row in rows)):
             own = [row for row in rows if row["contender"] == contender]
             axes.errorbar(
                 [row["ratio"] for row in own],
-                [races.index((row["shape"], row["work"])) for row in own],
+                [groups.index((row["shape"], row["work"])) for row in own],
                 xerr=[row["ratio"] * row["spread"] / 2 for row in own],
                 fmt="os^Dv<>p"[number % 8],
                 label=contender,
             )
         axes.axvline(1, color="grey", linewidth=1, zorder=0)
-        axes.set_yticks(range(len(races)), [": ".join(race) for race in races])
-        axes.set_ylim(len(races) - 0.5, -0.5)
+        axes.set_yticks(range(len(groups)), [": ".join(group) for group in groups])
+        axes.set_ylim(len(groups) - 0.5, -0.5)
         axes.set_xlabel(f"Speed relative to {rows[0]['baseline']} (further right is faster)")
         axes.set_title(title(document))
         axes.grid(axis="y", alpha=0.3)

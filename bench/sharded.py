@@ -11,10 +11,10 @@ from absl import flags
 import shardmap
 from shardmap.cli.faults import both_faults
 from shardmap.cli.startup import run_with_flags
-from shardmap.kernels.backends import BACKENDS
+from shardmap.kernels.dispatch import NAMES
 from shardmap.progress import progress
 from shardmap.tuning.float64 import TOLERANCE
-from shardmap.tuning.timing import race
+from shardmap.tuning.timing import benchmark
 from shardmap.tuning.workloads import parse_shape, precision_for
 
 from . import common, results
@@ -39,8 +39,9 @@ def main() -> bool:
     if t % count**2 or f % count:
         raise ValueError(f"--shape is {shape}. T must divide by {count**2}, and F by {count}.")
     usual = ["xla"] if on_cpu else ["xla", "auto"]
-    backends = common.only_known("backends", _BACKENDS.value or usual, list(BACKENDS))
-    path, document = results.start(Path(_OUT.value), "sharded", dtype.name, count)
+    backends = common.only_known("backends", _BACKENDS.value or usual, NAMES)
+    path, document = results.start(Path(_OUT.value), "sharded", dtype.name, count, "host")
+    document["xla_flags"] = common.overlap_flags(jax.devices()[0])
     if on_cpu:
         print("These are CPU devices, so only the XLA backend is timed.")
 
@@ -60,7 +61,14 @@ def main() -> bool:
                 want = fault.step(mlps["fixed"])(*(x.astype(jnp.float32) for x in inputs))
             programs = {name: fault.step(mlp) for name, mlp in mlps.items()}
             with jax.default_matmul_precision(precision_for(dtype)):
-                timed = race(programs, inputs, want, TOLERANCE[dtype.name], _SECONDS.value)
+                timed = benchmark(
+                    programs,
+                    inputs,
+                    want,
+                    TOLERANCE[dtype.name],
+                    _SECONDS.value,
+                    compiler_options=document["xla_flags"],
+                )
         results.add(document, shape, f"fault_{number}", 18 * math.prod((t, d, f)), timed, "fixed")
         results.save(path, document)
     results.report(path, document)

@@ -14,7 +14,7 @@ from tqdm import tqdm
 
 from shardmap.cli.faults import both_faults
 from shardmap.cli.startup import run_with_flags
-from shardmap.kernels.backends import BACKENDS
+from shardmap.kernels.dispatch import NAMES
 from shardmap.kernels.files import read_bytes
 from shardmap.progress import progress
 
@@ -35,7 +35,7 @@ _SEQUENCE = flags.DEFINE_integer("sequence", 32, "Tokens in a sequence.", lower_
 _LAYERS = flags.DEFINE_integer("layers", None, "Keeps only the first layers.", lower_bound=1)
 _RATE = flags.DEFINE_float("learning_rate", 1e-4, "AdamW's.")
 _DTYPE = flags.DEFINE_enum("dtype", "float32", ["float32", "bfloat16"], "Of shardmap's products.")
-_BACKEND = flags.DEFINE_enum("backend", "auto", list(BACKENDS), "Interpreted on a CPU.")
+_BACKEND = flags.DEFINE_enum("backend", "auto", NAMES, "Interpreted on a CPU.")
 
 
 def make_step(definition: Any, optimiser: optax.GradientTransformation, state: Any) -> Any:

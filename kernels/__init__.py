@@ -1,5 +1,5 @@
-"""Local operations on plain 2-D arrays. Nothing in this package knows of meshes.
+"""Matmuls with fused epilogues, on one device's arrays. Nothing in this package knows of meshes.
 
-A backend is three operations, `gate_up`, `gate_up_grad` and `matmul`: see `base.Backend`.
-`backends.select` picks one by name for a device.
+`epilogues` describes a matmul as a `spec.Problem`. `dispatch` picks the `backend.Backend` that
+runs it, for a chip of `hardware`.
 """

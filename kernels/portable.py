@@ -6,8 +6,11 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax import Array, lax
 from jax.extend import core
+
+from .spec import MatmulSpec
 
 type Rewrites = Mapping[str, Callable[..., Array]]  # By primitive name.
 
@@ -51,11 +54,19 @@ FOR_GPU: Rewrites = {
 }
 
 
-def call_portable(
-    rewrites: Rewrites, function: Callable[..., Sequence[Array]], *args: Any
-) -> Sequence[Array]:
-    """`function(*args)`, with nested calls inlined and the primitives in `rewrites` replaced."""
-    return _replay(rewrites, jax.make_jaxpr(function)(*args), jax.tree.leaves(args))
+def run_epilogue(
+    rewrites: Rewrites,
+    spec: MatmulSpec,
+    accumulators: Sequence[Array],
+    aux_inputs: Sequence[Sequence[Array]],
+) -> list[Sequence[Array]]:
+    """The epilogue on one tile, with nested calls inlined and `rewrites` applied."""
+    args = accumulators, jax.tree.map(lambda tile: tile.astype(jnp.float32), aux_inputs)
+    traced, shapes = jax.make_jaxpr(spec.epilogue.__call__, return_shape=True)(*args)
+    results = _replay(rewrites, traced, jax.tree.leaves(args))
+    return jax.tree.unflatten(
+        jax.tree.structure(shapes), [x.astype(spec.out_dtype) for x in results]
+    )
 
 
 def _replay(rewrites: Rewrites, traced: Any, args: Sequence[Array]) -> list[Array]:

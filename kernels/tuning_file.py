@@ -7,39 +7,15 @@ import json
 import os
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 
+from .dispatch import Choice, Key, backend_type
 from .files import FileError, read_json, write_atomically
-from .tiles_gpu import GpuTiles
-from .tiles_tpu import TpuTiles
-from .tiles_triton import TritonTiles
 
-FORMAT, VERSION = "shardmap-tuning", 1
+FORMAT, VERSION = "shardmap-tuning", 2  # Version 1 has the same entries, with fewer tile fields.
 VARIABLE = "SHARDMAP_TUNING_FILE"
-TILES: dict[str, Any] = {
-    "xla": None,
-    "pallas_gpu": GpuTiles,
-    "pallas_tpu": TpuTiles,
-    "triton": TritonTiles,
-}
-
-
-class Key(NamedTuple):
-    """`shape` is M, K and the N of one part."""
-
-    device_kind: str
-    operation: str
-    shape: tuple[int, ...]
-    dtype: str
-
-
-class Choice(NamedTuple):
-    """`tiles` is None for XLA, and for a backend's own heuristic."""
-
-    backend: str
-    tiles: Any = None
 
 
 def path() -> Path:
@@ -76,23 +52,31 @@ def read(file: Path) -> dict[Key, Choice]:
 
 def update(file: Path, key: Key, choice: Choice, seconds: Mapping[str, float]) -> None:
     """Adds or replaces one entry, and keeps the others as they are."""
-    document: dict[str, Any] = (
-        _document(file) if file.exists() else {"format": FORMAT, "version": VERSION, "entries": []}
-    )
+    document = _document(file) if file.exists() else {"entries": []}
     tiles = None if choice.tiles is None else dataclasses.asdict(choice.tiles)
     entry = key._asdict() | {"backend": choice.backend, "tiles": tiles, "seconds": dict(seconds)}
     document["entries"] = [e for e in document["entries"] if _parse(e, file)[0] != key] + [entry]
-    write_atomically(file, json.dumps(document, indent=1) + "\n")
+    _write(file, document)
+
+
+def create(file: Path) -> None:
+    """Writes a file with no entries."""
+    _write(file, {"entries": []})
+
+
+def _write(file: Path, document: dict[str, Any]) -> None:
+    whole = {"format": FORMAT, "version": VERSION} | document | {"version": VERSION}
+    write_atomically(file, json.dumps(whole, indent=1) + "\n")
 
 
 def _document(file: Path) -> dict[str, Any]:
     document = read_json(file)
     if document.get("format") != FORMAT or not isinstance(document.get("entries"), list):
         raise FileError(f"{file} is not a tuning file. Move it away, and run `shardmap tune`.")
-    if document.get("version") != VERSION:
+    if document.get("version") not in range(1, VERSION + 1):
         raise FileError(
-            f"{file} has version {document.get('version')!r}, and this release reads {VERSION}. "
-            "Upgrade shardmap, or move the file away and run `shardmap tune`."
+            f"{file} has version {document.get('version')!r}, and this release reads 1 to "
+            f"{VERSION}. Upgrade shardmap, or move the file away and run `shardmap tune`."
         )
     return document
 
@@ -102,10 +86,10 @@ def _parse(entry: Any, file: Path) -> tuple[Key, Choice]:
         key = Key(entry["device_kind"], entry["operation"], tuple(entry["shape"]), entry["dtype"])
         if [type(v) for v in (*key[:2], *key.shape, key.dtype)] != [str, str, int, int, int, str]:
             raise ValueError("its key needs three names and three whole numbers")
-        kind, tiles = TILES[entry["backend"]], entry["tiles"]
+        kind, tiles = backend_type(entry["backend"]).tiles_type, entry["tiles"]
         if tiles is not None and not all(isinstance(size, int) for size in tiles.values()):
             raise ValueError("its tiles need whole numbers")
-        return key, Choice(entry["backend"], None if tiles is None else kind(**tiles))
+        return key, Choice(entry["backend"], None if tiles is None else kind(**tiles))  # type: ignore[misc]
     except (AttributeError, KeyError, TypeError, ValueError) as error:
         raise FileError(
             f"{file} has a damaged entry, {str(entry)[:200]} ({type(error).__name__}: {error}). "

@@ -1,74 +1,68 @@
-"""The three operations in plain JAX."""
+"""The XLA backend: each matmul as plain JAX writes it, on arrays as they are stored."""
 
 import dataclasses
 import functools
+import operator
+from collections.abc import Sequence
+from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from .activations import Activation
-from .base import Backend
+from .backend import Backend, Outputs
+from .spec import Parts, Problem, unstack
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, kw_only=True)
 class XlaBackend(Backend):
-    """Leaves tiling and fusion to XLA. Runs on any device."""
+    """Leaves layouts, tiling and fusion to XLA. Runs on any device."""
 
-    precision: lax.PrecisionLike = None
-    on_cpu: bool = False
+    def __call__(self, problem: Problem, tiles: Any = None) -> Outputs:
+        def widened(parts: Parts) -> list[Array]:
+            """A plain matmul's sum stays in the product's type, so that XLA can fuse the two."""
+            if not problem.is_fused:
+                return [x.astype(products[0].dtype) for x in parts]
+            return [x.astype(jnp.float32) for x in unstack(parts)]
 
-    def _gate_up(
-        self,
-        x: Array,
-        wi: Array,
-        activation: Activation,
-        bias: Array | None,
-        mask: Array | None,
-        keep_preact: bool,
-    ) -> tuple[Array, Array | None]:
-        # The product goes through memory here, so it is rounded first, which halves that traffic.
-        preact = self.matmul(x, wi, bias=bias)
-        hidden = activation.hidden(_split(preact, activation.parts), _widen(mask))
-        return hidden.astype(x.dtype), preact if keep_preact else None
+        def stored(results: Sequence[Array], like: Sequence[Any]) -> Parts:
+            if results is accumulators:  # Do not take the product apart only to join it again.
+                results = products
+            results = [result.astype(problem.spec.out_dtype) for result in results]
+            return tuple(results) if len(results) == len(like) else (_stack(results),)
 
-    def _gate_up_grad(
-        self, dy: Array, wo: Array, preact: Array, activation: Activation, mask: Array | None
-    ) -> tuple[Array, Array]:
-        dhidden = self.matmul(dy, wo, transpose_b=True).astype(jnp.float32)
-        parts = _split(preact, activation.parts)
-        dparts, hidden = activation.backward(dhidden, parts, _widen(mask))
-        dpreact = jnp.concatenate([part.astype(dy.dtype) for part in dparts], axis=1)
-        return dpreact, hidden.astype(dy.dtype)
+        products = tuple(self._dot(problem, b) for b in problem.b)
+        if problem.bias:
+            products = tuple(map(_add_bias, products, problem.bias))
+        accumulators = widened(products)
+        results = problem.spec.epilogue(accumulators, list(map(widened, problem.aux_inputs)))
+        return tuple(map(stored, results, problem.out_types))
 
-    def _matmul(
-        self,
-        a: Array,
-        b: Array,
-        transpose_a: bool,
-        transpose_b: bool,
-        bias: Array | None,
-        accumulator: Array | None,
-        out_dtype: jnp.dtype,
-    ) -> Array:
-        contracted = ((0 if transpose_a else 1,), (1 if transpose_b else 0,))
+    def _dot(self, problem: Problem, b: Array) -> Array:
+        spec, a = problem.spec, problem.a
+
+        def contracted(x: Array, first: bool) -> Sequence[int]:
+            return range(spec.contract) if first else range(x.ndim - spec.contract, x.ndim)
+
+        axes = contracted(a, spec.transpose_a), contracted(b, not spec.transpose_b)
         dot = functools.partial(
-            lax.dot_general, dimension_numbers=(contracted, ((), ())), precision=self.precision
+            lax.dot_general, dimension_numbers=(axes, ((), ())), precision=spec.precision
         )
-        if bias is None and accumulator is None and out_dtype == a.dtype:
-            return dot(a, b)  # Accumulates in f32 too, and cuBLAS needs no second pass to round.
-        if self.on_cpu:  # XLA lacks some 16-bit products with an f32 result there.
+        # A product that goes through memory is rounded first, unless it joins a wider sum.
+        summed = () if problem.is_fused else jax.tree.leaves(problem.aux_inputs)
+        if all(dtype == a.dtype for dtype in (spec.out_dtype, *(x.dtype for x in summed))):
+            return dot(a, b)
+        if self.device is None or self.device.platform == "cpu":
+            # XLA lacks some 16-bit products with an f32 result there.
             a, b = a.astype(jnp.float32), b.astype(jnp.float32)
-        out = dot(a, b, preferred_element_type=jnp.float32)
-        if bias is not None:
-            out += bias.astype(jnp.float32)[None]
-        if accumulator is not None:
-            out += accumulator.astype(jnp.float32)
-        return out.astype(out_dtype)
+        return dot(a, b, preferred_element_type=jnp.float32)
 
 
-def _split(preact: Array, parts: int) -> list[Array]:
-    return [part.astype(jnp.float32) for part in jnp.split(preact, parts, axis=1)]
+def _add_bias(product: Array, bias: Array) -> Array:
+    return product + jnp.broadcast_to(bias.astype(product.dtype), product.shape)
 
 
-def _widen(mask: Array | None) -> Array | None:
-    return None if mask is None else mask.astype(jnp.float32)
+def _stack(halves: Sequence[Array]) -> Array:
+    """As differentiating two slices does: XLA fuses that into the matmuls that read it."""
+    padded = (jnp.pad(x[:, None], [(0, 0), (i, 1 - i), (0, 0)]) for i, x in enumerate(halves))
+    return functools.reduce(operator.add, padded)

@@ -11,9 +11,11 @@ from .auditing.programs import audit, audit_hlo
 from .auditing.report import Audit, CompiledCollective, Finding
 from .fsdp_gemm import gemm
 from .fused_mlp import mlp
-from .ops.tally import Collective
-from .planning.plans import Plan, plan
+from .kernels.interpret.jax_private import keep_nnx_importable as _keep_nnx_importable
+from .planning.plans import Collective, Plan, Product, plan
 from .specs import GemmSpecs, MlpSpecs, SpecError
+
+_keep_nnx_importable()
 
 __version__ = "0.1.0"
 __all__ = [
@@ -24,6 +26,7 @@ __all__ = [
     "GemmSpecs",
     "MlpSpecs",
     "Plan",
+    "Product",
     "SpecError",
     "audit",
     "audit_hlo",

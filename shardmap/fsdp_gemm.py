@@ -1,31 +1,18 @@
-"""The GEMM: `gemm`, and its passes joined into one differentiable function."""
+"""The GEMM: `gemm`, then its forward and backward passes as one device runs them."""
 
 import functools
 
 import jax
+import jax.numpy as jnp
 from jax import Array, lax
-from jax.sharding import PartitionSpec as P
 from jax.typing import ArrayLike, DTypeLike
 
 from .comm import meshes
-from .kernels import backends
-from .kernels.traced import TracedOnce
-from .ops.arguments import (
-    Overlap,
-    Save,
-    Types,
-    check_flag,
-    check_overlap,
-    check_save,
-    parse_chunks,
-    resolve_precision,
-)
+from .ops.call import prepare
+from .ops.chunks import Chunk
 from .ops.gemm_arrays import GemmArrays
-from .ops.gemm_passes import GemmPasses
-from .ops.gemm_schedule import GemmJob
-from .ops.overlap import Setting
-from .ops.products import Products
-from .sharding.planner import plan_gemm
+from .ops.gemm_schedule import GemmCall, GemmSchedule, schedule_gemm
+from .ops.options import Options, Overlap, Save
 from .specs import GemmSpecs, make_spec
 
 
@@ -63,7 +50,7 @@ def gemm(
         precision: as for `mlp`.
         backend: as for `mlp`.
         interpret: as for `mlp`.
-        overlap: as for `mlp`. With True, a weight may travel on a ring too.
+        overlap: as for `mlp`.
         save: as for `mlp`. Either way a GEMM keeps only its arguments.
         chunks: as for `mlp`.
 
@@ -74,43 +61,67 @@ def gemm(
         SpecError: while tracing, if `specs` does not fit the mesh or the shapes.
     """
     arrays = GemmArrays.parse(x, w, bias, contract)
-    check_flag("interpret", interpret)
-    check_overlap(overlap)
-    check_save(save)
-    chunks = parse_chunks(chunks)
-    types = Types.parse(jax.typeof(arrays.x).dtype, dtype, reduce_dtype)
-    mesh = meshes.find_mesh(mesh, arrays)
-    specs = meshes.resolve_specs(specs, GemmSpecs, mesh, arrays)
-    plan = plan_gemm(specs, meshes.sizes_of(mesh), arrays.x.shape, arrays.w.shape, contract)
-    request = backends.Request(
-        device=meshes.device_of(mesh),
-        dtype=types.compute,
-        precision=resolve_precision(precision),
-        interpret=interpret,
-    )
-    products = Products(TracedOnce(backends.select(backend, request)), types)
-    setting = Setting.on(request.device, meshes.sizes_of(mesh), overlap, arrays.x.shape)
-    schedule, _ = GemmJob(plan, arrays, contract, types, setting).schedule(chunks)
-    passes = GemmPasses(plan, schedule, products)
-    y: Array = _gemm(passes, mesh, specs.out, meshes.place(arrays, arrays.specs(plan), mesh))
+    options = Options.among(locals())
+    call = prepare(arrays, specs, meshes.find_mesh(mesh, arrays), options)
+    y: Array = _gemm(call, call.place(arrays))
     return y
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1, 2))
-def _gemm(passes: GemmPasses, mesh: meshes.AnyMesh, out_spec: P, arrays: GemmArrays) -> Array:
-    out, dtype = passes.plan.out.stored, passes.products.types.compute
-    specs, region = arrays.specs(passes.plan), meshes.Region.here(mesh)
-    forward = region.on_each_device(passes.forward, (specs,), make_spec(out))
-    backward = region.on_each_device(passes.backward, (specs, make_spec(out)), specs)
+def forward(call: GemmCall, schedule: GemmSchedule, local: GemmArrays) -> Array:
+    """Gathers w and x, multiplies, and reduces y. A ring may stand in for one of those steps."""
+    plan, matmul = call.plan, schedule.y
+    w = call.gather("w", matmul.beside_ring(1, plan.w), local.w)
+    early_bias, late_bias, y_type = call.output_form(plan.out, local.bias)
 
-    differentiable = jax.custom_vjp(lambda arrays: forward(arrays))
-    differentiable.defvjp(
-        lambda arrays: (forward(arrays), arrays), lambda arrays, dy: (backward(arrays, dy),)
+    def one_chunk(chunk: Chunk, *_: None) -> tuple[Array, None, None]:
+        x = call.gather("x", matmul.beside_ring(0, plan.x), chunk.take(local.x))
+        y, _blocks = matmul(call, x, w, y_type, bias=early_bias)
+        y = call.reduce("y", matmul.beside_ring(2, plan.out), y, y_type)
+        return call.output(y, late_bias), None, None
+
+    return schedule.chunks.run(one_chunk)[0]
+
+
+def backward(call: GemmCall, schedule: GemmSchedule, local: GemmArrays, dy: Array) -> GemmArrays:
+    """Gathers w, dy and x, multiplies twice, and reduces dx and dw."""
+    plan, for_x, for_w = call.plan, schedule.dx, schedule.dw
+    # Without the barrier XLA reuses the forward pass's gathers, and keeps their results alive.
+    # A weight that stays at home is left out, so that XLA need not cast it twice.
+    x, w, dy = lax.optimization_barrier((local.x, local.w if plan.w.gather.travels else None, dy))
+    w = call.gather("w", for_x.beside_ring(1, plan.w), local.w if w is None else w)
+    dx_type = call.result_type(plan.x.reduce, x.dtype)
+    dw_type = call.result_type(plan.w.reduce, local.w.dtype)
+
+    def one_chunk(chunk: Chunk, total: Array | None, _: None) -> tuple[Array, Array, None]:
+        dout = call.gather("dy", for_x.beside_ring(0, plan.out), chunk.take_new(dy))
+        dx, blocks = for_x(call, dout, w, dx_type)
+        dx = call.reduce("dx", for_x.beside_ring(2, plan.x), dx, x.dtype)
+        if for_x.ring and for_x.ring_operand == 0:
+            dout = for_x.ring.assemble(blocks)
+        tokens = call.gather("x", for_w.beside_ring(0, plan.x), chunk.take(x))
+        dtype = dw_type if chunk.index is None else jnp.dtype(jnp.float32)
+        return dx, for_w(call, tokens, dout, dtype, total=total)[0], None
+
+    dx, dw, _ = schedule.chunks.run(one_chunk)
+    dw = call.reduce("dw", for_w.beside_ring(2, plan.w), dw, local.w.dtype)
+    dbias = None if local.bias is None else call.bias_gradient("dbias", plan.bias, dy, local.bias)
+    return GemmArrays(dx, dw, dbias, local.contract)
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _gemm(call: GemmCall, arrays: GemmArrays) -> Array:
+    """Each pass in its own `shard_map`, joined by one `custom_vjp`."""
+    schedule, specs = schedule_gemm(call, arrays), arrays.partition_specs(call.plan)
+    region, out_spec = meshes.Region.here(call.mesh), make_spec(call.plan.out.stored)
+    there = region.on_each_device(functools.partial(forward, call, schedule), (specs,), out_spec)
+    back = region.on_each_device(
+        functools.partial(backward, call, schedule), (specs, out_spec), specs
     )
-    if not arrays.x.size:
-        shape = passes.schedule.y.result(arrays.x.shape, arrays.w.shape)
-        y = meshes.no_tokens(shape, dtype, out, mesh, arrays)
-    else:
-        with jax.named_scope("shardmap.gemm"):
-            y = differentiable(meshes.enter(arrays, specs, mesh, passes.products.types.reduce))
-    return meshes.pin(y, out_spec, mesh)
+
+    differentiable = jax.custom_vjp(lambda arrays: there(arrays))
+    differentiable.defvjp(
+        lambda arrays: (there(arrays), arrays), lambda arrays, dy: (back(arrays, dy),)
+    )
+    with jax.named_scope("shardmap.gemm"):
+        y = call.enter(differentiable, arrays, arrays.out_shape, call.plan.out)
+    return meshes.pin(y, call.specs.out, call.mesh)

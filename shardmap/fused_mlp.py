@@ -1,36 +1,31 @@
-"""The MLP: `mlp`, and its passes joined into one differentiable function."""
+"""The MLP: `mlp`, then its forward and backward passes as one device runs them."""
 
 import functools
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 from jax import Array, lax
 from jax.ad_checkpoint import checkpoint_name
-from jax.sharding import PartitionSpec as P
 from jax.typing import ArrayLike, DTypeLike
 
 from .comm import meshes
-from .kernels import backends
-from .kernels.activations import Activation, ActivationLike
-from .kernels.traced import TracedOnce
-from .ops.arguments import (
-    Overlap,
-    Save,
-    Types,
-    check_flag,
-    check_overlap,
-    check_save,
-    parse_chunks,
-    resolve_precision,
-)
+from .comm.rings import add
+from .kernels import epilogues
+from .kernels.activations import ActivationLike
+from .kernels.spec import Parts
+from .ops.arguments import rows
+from .ops.call import prepare
+from .ops.chunks import Chunk
+from .ops.hidden_mask import HiddenMask
 from .ops.mlp_arrays import MlpArrays
-from .ops.mlp_passes import MlpPasses, Preacts
-from .ops.mlp_schedule import MlpJob
-from .ops.overlap import Setting
-from .ops.products import Products
-from .sharding.layouts import flat
-from .specs import MlpSpecs, make_spec
+from .ops.mlp_schedule import MlpCall, MlpSchedule, schedule_mlp
+from .ops.options import Options, Overlap, Save
+from .ops.token_ring import around_token_ring
+from .specs import MlpSpecs
+
+type Preacts = tuple[Parts, ...]  # For each block of tokens, with a leading axis for chunks.
 
 
 def mlp(
@@ -75,8 +70,8 @@ def mlp(
         backend: `"auto"`, `"xla"`, `"pallas_gpu"`, `"pallas_tpu"` or `"triton"`. A named
             backend runs every product or raises.
         interpret: run the named backend's kernels on the CPU.
-        overlap: whether tokens travel on rings, between the products. `"auto"` decides from a
-            model of the chip, and `shardmap.plan` shows its choice.
+        overlap: whether tokens or weights travel on rings, between the products. `"auto"` decides
+            from a model of the chip, and `shardmap.plan` shows its choice.
         save: `"preact"` keeps the pre-activations for the backward pass, and `"nothing"`
             computes them again there.
         chunks: runs each device's tokens in up to this many pieces, to cap memory.
@@ -88,65 +83,218 @@ def mlp(
         SpecError: while tracing, if `specs` does not fit the mesh or the shapes.
     """
     arrays = MlpArrays.parse(x, wi, wo, bi, bo, hidden_mask)
-    check_flag("interpret", interpret)
-    check_overlap(overlap)
-    check_save(save)
-    chunks = parse_chunks(chunks)
-    types = Types.parse(jax.typeof(arrays.x).dtype, dtype, reduce_dtype)
-    parsed = Activation.parse(activation, gated=arrays.gated)
-    mesh = meshes.find_mesh(mesh, arrays)
-    specs = meshes.resolve_specs(specs, MlpSpecs, mesh, arrays)
-    plan = arrays.plan(specs, meshes.sizes_of(mesh))
-    request = backends.Request(
-        device=meshes.device_of(mesh),
-        dtype=types.compute,
-        activation=parsed,
-        precision=resolve_precision(precision),
-        interpret=interpret,
-    )
-    products = Products(TracedOnce(backends.select(backend, request)), types)
-    setting = Setting.on(request.device, meshes.sizes_of(mesh), overlap, arrays.x.shape)
-    schedule, _ = MlpJob(plan, arrays, types, setting).schedule(save, chunks)
-    passes = MlpPasses(plan, schedule, parsed, products)
-    arrays = meshes.place(arrays, arrays.specs(plan), mesh)
-    y: Array = checkpoint_name(_mlp(passes, mesh, specs.x, arrays), "mlpwo")
+    options = Options.among(locals())
+    call = prepare(arrays, specs, meshes.find_mesh(mesh, arrays), options, activation)
+    y: Array = checkpoint_name(_mlp(call, call.place(arrays)), "mlpwo")
     return y
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1, 2))
-def _mlp(passes: MlpPasses, mesh: meshes.AnyMesh, out_spec: P, arrays: MlpArrays) -> Array:
-    plan, dtype = passes.plan, passes.products.types.compute
-    specs, region = arrays.specs(plan), meshes.Region.here(mesh)
-    stacked = [()] * (passes.schedule.chunks.count > 1)
-    preact_spec = make_spec([*stacked, flat(plan.hidden[:-1]), plan.hidden[-1]])
+def forward(
+    call: MlpCall, schedule: MlpSchedule, local: MlpArrays, keep_preact: bool
+) -> tuple[Array, Preacts | None]:
+    """Gathers the weights and x, multiplies twice, and reduce-scatters y."""
+    plan, activation = call.plan, call.activation
+    local = local.as_pairs() if schedule.as_pairs else local
+    wi, wo = _gather_weights(call, schedule, local, backward=False)
+    bi = tuple(call.gather("bi", plan.bi.gather, bias) for bias in local.bi)
+    masks = HiddenMask.gather(call, schedule, local)
+    early_bias, late_bias, y_type = call.output_form(plan.x, local.bo)
 
-    def forward(arrays: MlpArrays, keep_preact: bool) -> tuple[Array, Preacts | None]:
-        body = functools.partial(passes.forward, keep_preact=keep_preact)
+    def one_chunk(chunk: Chunk, *_: None) -> tuple[Array, None, Preacts | None]:
+        preacts: list[Parts] = []
+
+        def gate_up(step: int, tokens: Sequence[Array], _: None) -> tuple[Array, None]:
+            (x,), mask = tokens, masks.of(chunk, step)
+            problem = epilogues.gate_up(
+                x, wi, activation, bias=bi, mask=mask, keep_preact=keep_preact
+            )
+            (hidden,), *preact = call.run("hidden", problem)
+            preacts.extend(preact)
+            return hidden, None
+
+        def down(hidden: Array, wo: Array) -> Array:
+            return schedule.y(call, hidden, wo, y_type, bias=early_bias)[0]
+
+        x = chunk.take(rows(local.x)).astype(call.dtype)
+        if schedule.token_ring:
+            y, _state = around_token_ring(call, schedule, {"x": x}, gate_up, None, "y", down, wo, 1)
+        else:
+            x = call.gather("x", plan.x.gather, x)
+            hidden, _state = gate_up(0, [x], None)
+            y = call.reduce("y", plan.x.reduce, down(hidden, wo), y_type)
+        return call.output(y, late_bias), None, tuple(preacts) or None
+
+    y, _, preacts = schedule.chunks.run(one_chunk)
+    # Without the barrier XLA keeps the hidden value alive, to reuse it in the backward pass.
+    return y.reshape(local.x.shape), jax.tree.map(lax.optimization_barrier, preacts)
+
+
+class _Sums(NamedTuple):
+    """One device's terms of the gradients that are summed over tokens."""
+
+    wi: Sequence[Array | None] = (None, None)
+    wo: Array | None = None
+    bi: Sequence[Array | None] = (None, None)
+    mask: Array | None = None
+
+
+def backward(
+    call: MlpCall,
+    schedule: MlpSchedule,
+    local: MlpArrays,
+    preacts: Preacts | None,
+    dy: Array,
+    for_mask: bool = False,
+) -> MlpArrays:
+    """Gathers the weights, dy and x, multiplies four times, and reduces each gradient."""
+    plan, activation = call.plan, call.activation
+    local, preacts, dy = _apart_from_forward(call, schedule, local, preacts, dy)
+    local = local.as_pairs() if schedule.as_pairs else local
+    wi, wo = _gather_weights(call, schedule, local, backward=True)
+    bi = [call.gather("bi", plan.bi.gather, bias) for bias in local.bi if preacts is None]
+    masks = HiddenMask.gather(call, schedule, local)
+    dx_type = call.result_type(plan.x.reduce, local.x.dtype)
+    dwi_type = call.result_type(plan.wi.reduce, local.wi[0].dtype)
+    dwo_type = call.result_type(plan.wo.reduce, local.wo.dtype)
+
+    def one_chunk(chunk: Chunk, sums: Any, saved: Preacts | None) -> tuple[Array, _Sums, None]:
+        def gate_up_grad(step: int, tokens: Sequence[Array], sums: _Sums) -> tuple[Parts, _Sums]:
+            (dy, x), mask = tokens, masks.of(chunk, step)
+            preact = saved[step] if saved else tuple(
+                schedule.preact(call, x, w, call.dtype, bias=bi[i] if bi else None)[0]
+                for i, w in enumerate(wi)
+            )  # fmt: skip
+            # Sums stay in f32 until their last term is in.
+            last = chunk.index is None and step == schedule.blocks - 1
+            types = (dwi_type, dwo_type) if last else (jnp.dtype(jnp.float32),) * 2
+            grad = functools.partial(epilogues.gate_up_grad, activation=activation, mask=mask)
+            if schedule.dwo.ring:
+                # Nothing comes before `dy @ wo.T` for wo to travel beside, so dwo goes first.
+                hidden = epilogues.hidden(preact, activation, mask).astype(call.dtype)
+                dwo, (whole_wo,) = schedule.dwo(call, hidden, dy, types[1], gathering={"wo": wo})
+                (dpreact,) = call.run("dpreact", grad(dy, whole_wo, preact, with_hidden=False))
+            else:
+                whole_wo = wo
+                dpreact, (hidden,) = call.run("dpreact", grad(dy, wo, preact))
+                dwo, _ = schedule.dwo(call, hidden, dy, types[1], total=sums.wo)
+            dwi = [
+                schedule.dwi(call, x, part, types[0], total=total)[0]
+                for part, total in zip(dpreact, sums.wi, strict=False)
+            ]
+            dbi = [
+                add(total, part.sum(0, dtype=jnp.float32))
+                for part, total in zip(dpreact, sums.bi if local.bi else (), strict=False)
+            ]
+            dmask = masks.gradient(chunk, step, dy, whole_wo, preact) if for_mask else None
+            return dpreact, _Sums(dwi, dwo, dbi, add(sums.mask, dmask))
+
+        def x_grad(dpreact: Parts, wi: Parts) -> Array:
+            dx: Any = None
+            for part, w in zip(dpreact, wi, strict=True):
+                dx, _ = schedule.dx(call, part, w, dx_type, total=dx)
+            return dx
+
+        tokens = {
+            "dy": chunk.take_new(rows(dy)).astype(call.dtype),
+            "x": chunk.take(rows(local.x)).astype(call.dtype),
+        }
+        sums = sums or _Sums()
+        if schedule.token_ring:
+            dx, sums = around_token_ring(
+                call, schedule, tokens, gate_up_grad, sums, "dx", x_grad, wi, 0
+            )
+        else:
+            gathered = [call.gather(name, plan.x.gather, array) for name, array in tokens.items()]
+            dpreact, sums = gate_up_grad(0, gathered, sums)
+            dx = call.reduce("dx", plan.x.reduce, x_grad(dpreact, wi), dx_type)
+        return dx.astype(local.x.dtype), sums, None
+
+    dx, sums, _ = schedule.chunks.run(one_chunk, preacts)
+    dwo = call.reduce("dwo", schedule.dwo.beside_ring(2, plan.wo), sums.wo, local.wo.dtype)
+    reduce_wi = schedule.dwi.beside_ring(2, plan.wi)
+    dwi = tuple(call.reduce("dwi", reduce_wi, term, local.wi[0].dtype) for term in sums.wi)
+    if preacts is None:
+        # Memory comes first. A TPU would keep every layer's whole gradients, to sum them last.
+        dx, dwi, dwo = lax.optimization_barrier((dx, dwi, dwo))
+    dbi = tuple(call.reduce("dbi", plan.bi.reduce, term, local.bi[0].dtype) for term in sums.bi)
+    dbo = None if local.bo is None else call.bias_gradient("dbo", plan.bo, dy, local.bo)
+    dmask = masks.reduce(sums.mask) if for_mask else None
+    grads = MlpArrays(dx.reshape(local.x.shape), dwi, dwo, dbi, dbo, dmask)
+    return grads.stacked() if schedule.as_pairs else grads
+
+
+def _gather_weights(
+    call: MlpCall, schedule: MlpSchedule, local: MlpArrays, backward: bool
+) -> tuple[Parts, Array]:
+    """All-gathers `wi` and `wo` over the FSDP axes. One that travels on a ring stays a shard."""
+    plan = call.plan
+    for_wi = schedule.dx.beside_ring(1, plan.wi) if backward else plan.wi.gather
+    wi, wo = jax.tree.map(lambda w: w.astype(call.dtype), (local.wi, local.wo))
+
+    def gather_wi(wi: Parts) -> Parts:
+        return tuple(call.gather("wi", for_wi, w) for w in wi)
+
+    gather_wo = functools.partial(call.gather, "wo", schedule.y.beside_ring(1, plan.wo))
+    if not schedule.stagger:
+        return gather_wi(wi), gather_wo(wo)
+    # The second gather starts when the first ends, so the first has the links to itself and XLA
+    # cannot combine the two. The first product does not wait for the second.
+    if backward and call.options.save == "preact":
+        wi, wo = lax.optimization_barrier((wi, gather_wo(wo)))
+        return gather_wi(wi), wo
+    wi, wo = lax.optimization_barrier((gather_wi(wi), wo))
+    return wi, gather_wo(wo)
+
+
+def _apart_from_forward(
+    call: MlpCall, schedule: MlpSchedule, local: MlpArrays, preacts: Preacts | None, dy: Array
+) -> tuple[MlpArrays, Preacts | None, Array]:
+    """Without a barrier, XLA keeps the forward pass's gathers and products alive for reuse.
+
+    Weights that stay at home are left out, so that XLA need not cast them twice. So are the
+    pre-activations, which `scan` would copy, unless they must keep the steps of a ring in turn.
+    """
+    fenced: dict[str, Any] = {"x": local.x, "bi": local.bi, "mask": local.mask}
+    if preacts is None or call.plan.wi.gather.travels or call.plan.wo.gather.travels:
+        fenced |= {"wi": local.wi, "wo": local.wo}
+    if schedule.token_ring or schedule.dwo.ring:
+        fenced, preacts, dy = lax.optimization_barrier((fenced, preacts, dy))
+    else:
+        fenced, dy = lax.optimization_barrier((fenced, dy))
+    return local._replace(**fenced), preacts, dy
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _mlp(call: MlpCall, arrays: MlpArrays) -> Array:
+    """Each pass in its own `shard_map`, joined by one `custom_vjp`."""
+    schedule, specs = schedule_mlp(call, arrays), arrays.partition_specs(call.plan)
+    region = meshes.Region.here(call.mesh)
+    preact_spec = schedule.preact_spec(call.plan, arrays)
+
+    def on_devices(arrays: MlpArrays, keep_preact: bool) -> tuple[Array, Preacts | None]:
+        body = functools.partial(forward, call, schedule, keep_preact=keep_preact)
         return region.on_each_device(body, (specs,), (specs.x, preact_spec))(arrays)
 
     def forward_rule(primals: Any) -> tuple[Array, Any]:
         arrays = jax.custom_derivatives.custom_vjp_primal_tree_values(primals)
-        y, preact = forward(arrays, keep_preact=passes.schedule.save == "preact")
-        # Gate and up are one array, so for a pair either name saves both.
+        y, preacts = on_devices(arrays, keep_preact=call.options.save == "preact")
+        # The backward pass needs gate and up together, so for a pair either name saves both.
         for name in ("mlpwi_0", "mlpwi_1", "mlpwi") if len(arrays.wi) == 2 else ("mlpwi",):
-            preact = checkpoint_name(preact, name)
+            preacts = checkpoint_name(preacts, name)
         # Residuals are pytrees of arrays, so this flag is told by structure.
         for_mask = () if primals.mask is not None and primals.mask.perturbed else None
-        return y, (arrays, preact, for_mask)
+        return y, (arrays, preacts, for_mask)
 
     def backward_rule(residuals: Any, dy: Array) -> tuple[MlpArrays | None]:
-        arrays, preact, for_mask = residuals
+        arrays, preacts, for_mask = residuals
         if isinstance(dy, jax.custom_derivatives.SymbolicZero):
             return (None,)
-        body = functools.partial(passes.backward, for_mask=for_mask is not None)
-        backward = region.on_each_device(body, (specs, preact_spec, specs.x), specs)
-        return (backward(arrays, preact, dy),)
+        body = functools.partial(backward, call, schedule, for_mask=for_mask is not None)
+        mapped = region.on_each_device(body, (specs, preact_spec, specs.x), specs)
+        return (mapped(arrays, preacts, dy),)
 
-    differentiable = jax.custom_vjp(lambda arrays: forward(arrays, keep_preact=False)[0])
+    differentiable = jax.custom_vjp(lambda arrays: on_devices(arrays, keep_preact=False)[0])
     differentiable.defvjp(forward_rule, backward_rule, symbolic_zeros=True)
-    if not arrays.x.size:
-        y = meshes.no_tokens(arrays.x.shape, dtype, plan.x.stored, mesh, arrays)
-    else:
-        with jax.named_scope("shardmap.mlp"):
-            y = differentiable(meshes.enter(arrays, specs, mesh, passes.products.types.reduce))
-    return meshes.pin(y, out_spec, mesh)
+    with jax.named_scope("shardmap.mlp"):
+        y = call.enter(differentiable, arrays, arrays.x.shape, call.plan.x)
+    return meshes.pin(y, call.specs.x, call.mesh)

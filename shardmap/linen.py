@@ -13,7 +13,7 @@ from .comm.meshes import AnyMesh
 from .kernels.activations import ActivationLike
 from .layers.config import LECUN_NORMAL, ZEROS, Features, GemmConfig, MlpConfig
 from .layers.draws import Initializer, Parameter, draw_sharded
-from .ops.arguments import Overlap, Save
+from .ops.options import Overlap, Save
 from .specs import GemmSpecs, MlpSpecs
 
 __all__ = ["Dense", "Mlp"]

@@ -3,6 +3,8 @@
 import textwrap
 from collections.abc import Sequence
 
+from tabulate import tabulate
+
 
 def format_bytes(count: float) -> str:
     for unit in ("B", "KiB", "MiB"):
@@ -19,17 +21,9 @@ def printable(text: str) -> str:
 
 def format_table(rows: Sequence[Sequence[str]], right: int = 0) -> str:
     """The first row is the header. The last `right` columns are aligned to the right."""
-    cells = [[printable(cell) for cell in row] for row in rows]
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    cells.insert(1, ["-" * width for width in widths])
-    left = len(widths) - right
-    return "\n".join(
-        "  ".join(
-            cell.ljust(width) if i < left else cell.rjust(width)
-            for i, (cell, width) in enumerate(zip(row, widths, strict=True))
-        ).rstrip()
-        for row in cells
-    )
+    header, *cells = ([printable(cell) for cell in row] for row in rows)
+    sides = ["left"] * (len(header) - right) + ["right"] * right
+    return tabulate(cells, header, colalign=sides if cells else None, disable_numparse=True)
 
 
 def wrap(item: str) -> str:

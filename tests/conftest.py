@@ -3,6 +3,7 @@
 import importlib.util
 import os
 import re
+import sys
 
 os.environ["JAX_PLATFORMS"] = os.environ.get("SHARDMAP_TEST_DEVICE", "cpu")
 if os.environ["JAX_PLATFORMS"] != "tpu":
@@ -15,8 +16,9 @@ import hypothesis
 import jax
 import pytest
 
-from shardmap.comm import meshes
-from shardmap.kernels import backends
+from shardmap.kernels import dispatch
+from shardmap.kernels.hardware import Device
+from shardmap.tuning.workloads import SHAPES, operations
 
 jax.config.update("jax_num_cpu_devices", 8)
 hypothesis.settings.register_profile(
@@ -44,14 +46,16 @@ def pytest_collection_modifyitems(items):
     if not importlib.util.find_spec("triton"):
         absent["triton"] = "triton is not installed (it is published for Linux only)"
     if os.environ["JAX_PLATFORMS"] != "cpu":
-        request = backends.Request(
-            device=meshes.default_device(), dtype=jax.numpy.dtype("bfloat16")
-        )
-        for name in backends.BACKENDS:
-            try:
-                backends.select(name, request)
-            except backends.UnsupportedError as error:
-                absent[name] = str(error)
+        problem = operations(SHAPES["tiny"])[0].problem("bfloat16")
+        for name in dispatch.KERNELS:
+            if why := dispatch.backend_type(name)(device=Device.default()).unsupported(problem):
+                absent[name] = f"{name} {why}"
     for item in items:
         for name in absent.keys() & set(re.findall("pallas_gpu|pallas_tpu|triton", item.name)):
             item.add_marker(pytest.mark.skip(reason=absent[name]))
+
+
+def pytest_runtest_logreport(report):
+    """On an accelerator a run may be cut short, so each failure is shown as it happens."""
+    if report.failed and "SHARDMAP_TEST_DEVICE" in os.environ:
+        print(f"\n{report.longreprtext}", file=sys.__stdout__, flush=True)

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import reference
-from jax.sharding import AxisType, Mesh, NamedSharding
+from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import shardmap
@@ -14,6 +14,7 @@ from shardmap import GemmSpecs, MlpSpecs
 from shardmap.auditing.hlo_flow import is_product
 from shardmap.auditing.hlo_text import parse_module
 from shardmap.cli.faults import both_faults
+from shardmap.kernels.hardware import CHIPS
 
 KERNELS = ["pallas_gpu", "pallas_tpu", "triton"]
 BACKENDS = ["xla", *KERNELS]
@@ -150,15 +151,31 @@ def lower_step(function, args, dy, platform=None):
     return traced.lower(lowering_platforms=platform and (platform,))
 
 
-def lower_mlp(specs, mesh, tokens, d, f, platform=None, weights=jnp.bfloat16, **options):
-    args = {
-        "x": abstract((*tokens, d), mesh, specs.x, options.get("dtype", jnp.bfloat16)),
-        "wi": abstract((d, 2, f), mesh, specs.wi, weights),
+def abstract_mlp(specs, mesh, tokens, d, f, form="fused", dtype=jnp.bfloat16, weights=jnp.bfloat16):
+    wi = abstract((d, 2, f) if form == "fused" else (d, f), mesh, specs.wi, weights)
+    return {
+        "x": abstract((*tokens, d), mesh, specs.x, dtype),
+        "wi": (wi, wi) if form == "pair" else wi,
         "wo": abstract((f, d), mesh, specs.wo, weights),
     }
+
+
+def lower_mlp(
+    specs, mesh, tokens, d, f, platform=None, weights=jnp.bfloat16, form="fused", **options
+):
+    args = abstract_mlp(
+        specs, mesh, tokens, d, f, form, options.get("dtype", jnp.bfloat16), weights
+    )
     return lower_step(
         lambda a: shardmap.mlp(**a, specs=specs, mesh=mesh, **options), args, args["x"], platform
     )
+
+
+def mesh_of(chip, **sizes):
+    """An abstract mesh of chips that are not here."""
+    types = (AxisType.Auto,) * len(sizes)
+    device = CHIPS[chip].device.abstract
+    return AbstractMesh(tuple(sizes.values()), tuple(sizes), types, abstract_device=device)
 
 
 def compiled_collectives(lowered):

@@ -85,3 +85,17 @@ def error(got, want):
     assert np.shape(got) == np.shape(want)
     difference = np.linalg.norm(f64(got) - f64(want))
     return difference and difference / np.linalg.norm(f64(want))
+
+
+def worst_tile(got, want, tile=(16, 32)):
+    """The largest error of any tile, against its own size or, if that is larger, a usual tile's."""
+    assert np.shape(got) == np.shape(want)
+    got, want = (f64(x).reshape(len(x), -1) for x in (got, want))
+    usual = np.sqrt(np.mean(want**2) * min(np.prod(tile), want.size))
+    errors = [
+        np.linalg.norm(got[at] - want[at]) / max(np.linalg.norm(want[at]), usual)
+        for i in range(0, want.shape[0], tile[0])
+        for j in range(0, want.shape[1], tile[1])
+        for at in [np.s_[i : i + tile[0], j : j + tile[1]]]
+    ]
+    return np.max(errors)

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -9,6 +10,7 @@ from pathlib import Path
 import pytest
 
 from bench import results, stages
+from shardmap.kernels import tuning_file
 from shardmap.kernels.files import FileError
 from shardmap.tuning.timing import Result
 
@@ -43,6 +45,17 @@ def test_sharded(tmp_path):
         ("faulty", None),
         ("xla", None),
     ]
+
+
+@pytest.mark.slow
+def test_the_hardware_command_rehearsed_on_a_cpu(tmp_path):
+    flags = "--platform=cpu", "--tests=xla and matmul_transposes", f"--out={tmp_path}"
+    done = bench("hardware", *flags)
+    assert done.returncode == 0, done.stdout
+    passed = re.findall(r"(?m)^(\w+) +passed", done.stdout)
+    assert passed == ["check", "defaults", "tests", "tune", "tuned", "sharded"]
+    assert (tmp_path / "tests.log").read_text().count("PASSED") == 4
+    assert len(tuning_file.read(tmp_path / "tuning.json")) == 7
 
 
 def test_unknown_flag_value(tmp_path):

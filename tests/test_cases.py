@@ -161,7 +161,7 @@ def test_two_vmaps_are_rows_of_one_product(backend):
     ("form", "names", "products"),
     [
         ("fused", ("mlpwi", "mlpwo"), 6),
-        ("pair", ("mlpwi_0", "mlpwi_1", "mlpwo"), 6),
+        ("pair", ("mlpwi_0", "mlpwi_1", "mlpwo"), 8),  # dx and dwi are two each.
         ("fused", ("mlpwo",), 7),
         ("fused", (), 8),
     ],
@@ -177,6 +177,7 @@ def test_remat_policies_see_the_named_products(backend, form, names, products):
         )
 
     run = [e.primitive.name for e in equations(with_gradients(block).trace(args, args["x"]).jaxpr)]
+    products += backend == "xla" and form == "pair"  # A kernel makes gate and up at once.
     assert run.count("dot_general" if backend == "xla" else "pure_callback") == products
 
 

@@ -1,6 +1,8 @@
 """The Python in the README and the manual runs, and their links lead somewhere."""
 
 import re
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -23,3 +25,8 @@ def test_page(page, tmp_path, monkeypatch):
             assert anchor in [
                 re.sub(r"[^\w\- ]", "", h).lower().replace(" ", "-") for h in headings
             ]
+
+
+def test_the_readmes_program_runs_in_a_process_of_its_own():
+    (code,) = re.findall(r"(?ms)^```python\n(.*?)^```", PAGES[0].read_text())
+    subprocess.run([sys.executable, "-c", code], check=True)

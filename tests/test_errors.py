@@ -12,9 +12,9 @@ from jax.sharding import PartitionSpec as P
 
 import shardmap
 from shardmap import GemmSpecs, MlpSpecs, SpecError
-from shardmap.kernels.tiles_gpu import GpuTiles
-from shardmap.kernels.tiles_tpu import TpuTiles
-from shardmap.kernels.xla import XlaBackend
+from shardmap.kernels import epilogues
+from shardmap.kernels.mosaic.hopper_tiles import GpuTiles
+from shardmap.kernels.mosaic.tpu_tiles import TpuTiles
 
 
 def z(*shape, dtype="float32"):
@@ -165,7 +165,9 @@ def test_sharded_arguments_need_specs():
         (lambda: GemmSpecs.from_axes(parallel="both"), r"parallel='both'.*'column' or 'row'"),
         (lambda: GpuTiles(n=96), r"GpuTiles.n is 96.*multiple of 64"),
         (lambda: TpuTiles(m=128, n=64, k=128), r"TpuTiles.n is 64.*multiple of 128"),
-        (lambda: XlaBackend().matmul(z(2, 3), z(4, 5)), r"contracts 3 with 4"),
+        (lambda: epilogues.matmul(z(2, 3), z(4, 5)), r"contracts \(3,\) with \(4,\)"),
+        (lambda: epilogues.matmul(z(2, 3), z(3, 5), bias=z(4)), r"bias has shape.*need \(5,\)"),
+        (lambda: GpuTiles(cluster=4), r"GpuTiles.cluster is 4. Use 1 to 2"),
     ],
 )
 def test_bad_configuration(make, message):

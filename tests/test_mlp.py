@@ -1,6 +1,7 @@
 """`mlp` and its gradients against float64."""
 
 import dataclasses
+import inspect
 
 import jax
 import jax.numpy as jnp
@@ -23,7 +24,8 @@ from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import shardmap
-from shardmap import MlpSpecs
+from shardmap import MlpSpecs, fused_mlp
+from shardmap.ops.options import Options
 
 MIXED = MlpSpecs.from_axes(fsdp="dp", tensor_sequence="tp")
 
@@ -150,10 +152,21 @@ def test_default_precision_reaches_the_backward_pass():
     assert [e.params["precision"] for e in dots] == [(jax.lax.Precision.HIGHEST,) * 2] * 6
 
 
-def test_specs_are_frozen_and_hashable():
-    assert {TP: 1}[dataclasses.replace(TP)] == 1
-    with pytest.raises(dataclasses.FrozenInstanceError):
-        TP.x = P()
+def test_an_eager_call_is_scheduled_once_for_equal_specs(monkeypatch):
+    scheduled, schedule = [], fused_mlp.schedule_mlp
+    monkeypatch.setattr(fused_mlp, "schedule_mlp", lambda *a: scheduled.append(a) or schedule(*a))
+    mesh, args = make_mesh(dp=2, tp=4), mlp_args((14,), 12, 28)
+    for _ in range(3):
+        shardmap.mlp(**args, specs=dataclasses.replace(TP), mesh=mesh)
+    assert len(scheduled) == 1
+    shardmap.mlp(**args, specs=dataclasses.replace(TP, wo=P("tp", "dp")), mesh=mesh)
+    assert len(scheduled) == 2
+
+
+@pytest.mark.parametrize("user", [shardmap.mlp, shardmap.gemm, shardmap.plan, shardmap.linen.Dense])
+def test_every_option_has_one_default(user):
+    parameters = inspect.signature(user).parameters
+    assert {name: parameters[name].default for name in vars(Options())} == vars(Options())
 
 
 def test_nan_in_one_token_stays_there():

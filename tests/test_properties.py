@@ -3,6 +3,7 @@
 import itertools
 import math
 
+import jax
 import pytest
 from helpers import (
     MAXTEXT_ATTENTION,
@@ -19,6 +20,7 @@ from helpers import (
 )
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from jax.sharding import AbstractMesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import shardmap
@@ -81,7 +83,8 @@ def working(specs, mesh, args, **options):
         return error.suggestion, shardmap.plan(error.suggestion, mesh, **args, **options)
 
 
-@settings(max_examples=60)
+@pytest.mark.slow
+@settings(max_examples=100)
 @given(st.randoms(use_true_random=True))
 def test_random_mlp(rng):
     (mesh, size), form = random_mesh(rng), rng.choice(["fused", "fused", "pair", "ungated"])
@@ -101,7 +104,8 @@ def test_random_mlp(rng):
     assert plan.bytes == without_rings.bytes
 
 
-@settings(max_examples=60)
+@pytest.mark.slow
+@settings(max_examples=100)
 @given(st.randoms(use_true_random=True))
 def test_random_gemm(rng):
     mesh, size = random_mesh(rng)
@@ -120,6 +124,10 @@ def test_random_gemm(rng):
     assert plan.bytes == shardmap.plan(specs, mesh, **args, **options | {"overlap": False}).bytes
 
 
+def axes_of(specs):
+    return set(jax.tree.leaves([spec.partitions for spec in vars(specs).values()]))
+
+
 @settings(max_examples=500)
 @given(st.randoms(use_true_random=True))
 def test_every_suggestion_is_accepted(rng):
@@ -136,8 +144,13 @@ def test_every_suggestion_is_accepted(rng):
     )
     gemm = GemmSpecs(*(wild_spec() for _ in range(3))), {"x": (t, d), "w": (d, t, f)}
     for specs, shapes in (mlp, gemm):
-        _, plan = working(specs, mesh, shapes)
-        assert all(collective.kind != "all-to-all" for collective in plan)
+        mended, _ = working(specs, mesh, shapes)
+        # JAX itself takes each spec, and none has an axis that the user's specs lacked.
+        abstract_mesh = AbstractMesh(tuple(mesh.values()), tuple(mesh))
+        for name, shape in (shapes | {"hidden": (t, t, f), "out": (t, t, f)}).items():
+            if hasattr(mended, name):
+                NamedSharding(abstract_mesh, getattr(mended, name)).shard_shape(shape)
+        assert axes_of(mended) <= axes_of(specs) - {"z"}
 
 
 def test_maxtext_rules_are_never_refused():

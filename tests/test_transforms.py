@@ -90,7 +90,7 @@ def test_offloading_the_preactivations(backend):
     offloaded = functools.partial(jax.checkpoint, policy=OFFLOAD)
     check_mlp(ARGS, SPLIT_F, mesh=make_mesh(tp=2), backend=backend, wrap=offloaded)
     traced = with_gradients(offloaded(mlp_on(backend, mesh=make_mesh(tp=2)))).trace(ARGS, ARGS["x"])
-    assert "bf16<host>[8,48]" in str(traced.jaxpr)
+    assert "bf16<host>[8,2,24]" in str(traced.jaxpr)
 
 
 @each_backend

@@ -7,7 +7,6 @@ import sys
 import jax
 import numpy as np
 import optax
-from flax import nnx
 from safetensors.numpy import load_file
 
 import shardmap
@@ -17,6 +16,8 @@ from shardmap.checkpoints import HfCheckpoint, save_hf, to_hf
 
 def train(folder):
     """Takes steps with dropout, exports the weights, and returns the losses and a reloaded sum."""
+    from flax import nnx  # On JAX 0.12.2, it loads only after shardmap.
+
     mesh = jax.sharding.Mesh(np.array(jax.devices()[:4]).reshape(2, 2), ("fsdp", "tp"))
     axes = {"fsdp": "fsdp", "tensor_sequence": "tp"}
     specs, data = MlpSpecs.from_axes(**axes), np.random.default_rng(0).normal(size=(4, 8, 16))

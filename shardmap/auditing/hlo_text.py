@@ -131,9 +131,13 @@ def array_types(text: str) -> list[ArrayType]:
 
 
 def read_dump(path: Path) -> str:
-    data = read_bytes(path, MAX_CHARACTERS)
-    wide = data.startswith((b"\xff\xfe", b"\xfe\xff"))  # As PowerShell's `>` writes.
-    return data.decode("utf-16" if wide else "utf-8", errors="replace")
+    try:
+        return read_bytes(path, MAX_CHARACTERS).decode("utf-8")
+    except UnicodeDecodeError as error:
+        raise HloError(
+            f"{path} is not UTF-8 text (see byte {error.start}). PowerShell's > writes UTF-16, and "
+            "a .pb or .gz is binary. Save the HLO's text as UTF-8."
+        ) from error
 
 
 def parse_module(text: str) -> Module:

@@ -11,6 +11,7 @@ from typing import Any
 
 import jax
 import numpy as np
+from huggingface_hub import split_state_dict_into_shards_factory
 from jax.experimental import multihost_utils
 from safetensors import SafetensorError
 from safetensors.numpy import save_file
@@ -93,21 +94,23 @@ def save_hf(
         else taken
     ):
         raise CheckpointError(f"{folder} is not an empty folder. Export to a new one.")
-    files = _files(tensors, shard_bytes)
+    shards = split_state_dict_into_shards_factory(
+        dict(tensors),
+        get_storage_size=lambda tensor: tensor.nbytes,
+        filename_pattern="model{suffix}.safetensors",
+        max_shard_size=shard_bytes,
+    )
     draft = folder.with_name(f".{folder.name}.{secrets.token_hex(4)}.partial")
     try:
         if writes:
             draft.mkdir(parents=True)
             (draft / "config.json").write_text(json.dumps(config, indent=2) + "\n")
-        for file, names in files.items():
+        for file, names in (shards.filename_to_tensors or {"model.safetensors": []}).items():
             on_host = {name: _to_host(tensors[name]) for name in names}
             if writes:
                 save_file(on_host, draft / file, metadata={"format": "pt"})
-        if writes and len(files) > 1:
-            index = {
-                "metadata": {"total_size": sum(tensor.nbytes for tensor in tensors.values())},
-                "weight_map": {name: file for file, names in files.items() for name in names},
-            }
+        if writes and shards.is_sharded:
+            index = {"metadata": shards.metadata, "weight_map": shards.tensor_to_filename}
             (draft / "model.safetensors.index.json").write_text(json.dumps(index, indent=2) + "\n")
         if writes:
             draft.replace(folder)
@@ -117,20 +120,6 @@ def save_hf(
         shutil.rmtree(draft, ignore_errors=True)
     if jax.process_count() > 1:
         multihost_utils.sync_global_devices("shardmap.save_hf")
-
-
-def _files(tensors: Mapping[str, Any], limit: int) -> dict[str, list[str]]:
-    groups: list[list[str]] = [[]]
-    size = 0
-    for name, tensor in tensors.items():
-        if groups[-1] and size + tensor.nbytes > limit:
-            groups.append([])
-            size = 0
-        groups[-1].append(name)
-        size += tensor.nbytes
-    if len(groups) == 1:
-        return {"model.safetensors": groups[0]}
-    return {f"model-{i:05}-of-{len(groups):05}.safetensors": g for i, g in enumerate(groups, 1)}
 
 
 def _to_host(tensor: Any) -> np.ndarray:

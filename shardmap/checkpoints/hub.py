@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import jax.numpy as jnp  # noqa: F401  Registers bfloat16 with NumPy, which safetensors needs.
+from huggingface_hub import errors, hf_hub_download
 from safetensors import SafetensorError, safe_open
 
 from ..kernels.files import FileError, read_json
@@ -113,8 +114,6 @@ class Model:
 
 
 def _download(model: str, name: str) -> Path | None:
-    from huggingface_hub import errors, hf_hub_download
-
     try:
         return Path(hf_hub_download(model, name, etag_timeout=_HUB_SECONDS))
     except errors.LocalEntryNotFoundError as error:

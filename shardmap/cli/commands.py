@@ -12,12 +12,12 @@ import jax
 from absl.flags import argparse_flags
 
 from .. import __version__
-from ..chips import CHIPS
-from ..kernels.backends import BACKENDS
-from ..kernels.base import FLOATS
-from ..ops.arguments import Overlap
+from ..kernels.dispatch import KERNELS, NAMES
+from ..kernels.hardware import CHIPS
+from ..kernels.spec import FLOATS
+from ..ops.options import Options, Overlap
 from ..tables import printable
-from ..tuning.workloads import SHAPES, parse_shape
+from ..tuning.workloads import FORMS, SHAPES, Shape, parse_shape
 from .startup import use_local_devices
 
 _OVERLAPS: dict[str, Overlap] = {"auto": "auto", "true": True, "false": False}
@@ -58,22 +58,27 @@ def _parser() -> argparse.ArgumentParser:
     demo.add_argument(
         "--backend",
         action="append",
-        choices=list(BACKENDS),
+        choices=NAMES,
         help="may be repeated (default: the device's kernels, or on a CPU both Pallas backends)",
     )
     demo.add_argument(
         "--sequence", type=_positive, default=16, help="tokens in each of 8 sequences (default: 16)"
     )
 
+    check = commands.add_parser("check", help="test each kernel on this device, and time it")
+    check.set_defaults(run=_check)
+    _add_workload(check)
+    check.add_argument(
+        "--backend",
+        action="append",
+        choices=KERNELS,
+        help="may be repeated (default: all that run here)",
+    )
+    check.add_argument("--all", action="store_true", help="all seven matmuls, not three")
+
     tune = commands.add_parser("tune", help="time each operation's candidates, for backend='auto'")
     tune.set_defaults(run=_tune)
-    tune.add_argument(
-        "--shape",
-        action="append",
-        help=f"one device's TxDxF, or one of {', '.join(SHAPES)}; may be repeated "
-        "(default: llama3-8b, or tiny on a CPU)",
-    )
-    tune.add_argument("--dtype", default="bfloat16", choices=[dtype.name for dtype in FLOATS])
+    _add_workload(tune)
     tune.add_argument(
         "--file", type=Path, help="the tuning file (default: the one that auto reads)"
     )
@@ -87,6 +92,18 @@ def _parser() -> argparse.ArgumentParser:
     audit.add_argument("--mesh", help="names the axes, as in data=2,fsdp=4")
     audit.add_argument("--json", action="store_true", help="print JSON")
     return parser
+
+
+def _add_workload(command: argparse.ArgumentParser) -> None:
+    add = command.add_argument
+    add(
+        "--shape",
+        action="append",
+        help=f"one device's TxDxF, or one of {', '.join(SHAPES)}; may be repeated "
+        "(default: llama3-8b, or a small one on a CPU)",
+    )
+    add("--wi", action="append", choices=FORMS, help="its form; may be repeated (default: fused)")
+    add("--dtype", default="bfloat16", choices=[dtype.name for dtype in FLOATS])
 
 
 def _add_explain(explain: argparse.ArgumentParser) -> None:
@@ -126,14 +143,25 @@ def _demo(args: argparse.Namespace) -> int:
     return 0 if demo.run(args.model, args.layer, args.backend or [], args.sequence) else 1
 
 
+def _workloads(args: argparse.Namespace, on_cpu: str) -> list[tuple[Shape, str]]:
+    use_local_devices()
+    names = args.shape or [on_cpu if jax.default_backend() == "cpu" else "llama3-8b"]
+    return [(parse_shape(name), form) for name in names for form in args.wi or FORMS[:1]]
+
+
+def _check(args: argparse.Namespace) -> int:
+    from ..tuning import check
+
+    workloads, dtype = _workloads(args, "264x128x192"), jax.numpy.dtype(args.dtype)
+    return 0 if check.run(workloads, dtype, args.backend, args.all) else 1
+
+
 def _tune(args: argparse.Namespace) -> int:
     from ..kernels import tuning_file
     from ..tuning import tune
 
-    use_local_devices()
-    names = args.shape or ["tiny" if jax.default_backend() == "cpu" else "llama3-8b"]
-    shapes, file = list(map(parse_shape, names)), args.file or tuning_file.path()
-    return 0 if tune.run(shapes, jax.numpy.dtype(args.dtype), file, args.seconds) else 1
+    workloads, file = _workloads(args, "tiny"), args.file or tuning_file.path()
+    return 0 if tune.run(workloads, jax.numpy.dtype(args.dtype), file, args.seconds) else 1
 
 
 def _explain(args: argparse.Namespace) -> int:
@@ -149,10 +177,9 @@ def _explain(args: argparse.Namespace) -> int:
         model,
         (args.batch or math.prod(mesh.values()), args.sequence),
         CHIPS[args.chip],
-        dtype=jax.numpy.dtype(args.dtype),
-        overlap=_OVERLAPS[args.overlap],
-        save=args.save,
-        chunks=args.chunks,
+        Options(
+            dtype=args.dtype, overlap=_OVERLAPS[args.overlap], save=args.save, chunks=args.chunks
+        ),
     )
     print(json.dumps(found.to_dict(), indent=2) if args.json else found)
     return 0

@@ -14,8 +14,8 @@ from ..auditing import hlo
 from ..auditing.programs import audit
 from ..checkpoints.hf_layouts import find_mlps
 from ..checkpoints.hub import CheckpointError, HubUnreachableError, Model
-from ..comm.meshes import default_device
 from ..fused_mlp import mlp
+from ..kernels.hardware import Device
 from ..planning.plans import plan
 from ..progress import progress
 from ..tables import format_bytes, format_table, printable
@@ -41,13 +41,13 @@ def run(model: str, layer: int, backends: Sequence[str], sequence: int) -> bool:
     """Prints the demo, and returns whether every error was within its limit."""
     faults = both_faults(jax.devices())
     devices = faults[0].mesh.size
-    device = default_device()
+    device = Device.default()
     on_cpu = device.platform == "cpu"
     if on_cpu:
         backends = backends or ["pallas_gpu", "pallas_tpu"]
     elif not backends:
         kernels = "pallas_tpu" if device.platform == "tpu" else "pallas_gpu"
-        backends = [kernels if device.is_hopper or device.platform == "tpu" else "auto"]
+        backends = [kernels if device.sm == 90 or device.platform == "tpu" else "auto"]
 
     weights = _load(model, layer, _INTERPRETED_WIDTHS if on_cpu else None, devices)
     f, d = weights.wo.shape
@@ -58,8 +58,8 @@ def run(model: str, layer: int, backends: Sequence[str], sequence: int) -> bool:
 
     rng = np.random.default_rng(0)
     shape = (max(_BATCH, devices), sequence + -sequence % faults[0].mesh.devices.shape[1], d)
-    x, dy = rng.normal(size=(2, *shape))
-    arrays = [np.asarray(a).astype(jnp.bfloat16) for a in (x, weights.wi, weights.wo, dy)]
+    x, target = rng.normal(size=(2, *shape))
+    arrays = [np.asarray(a).astype(jnp.bfloat16) for a in (x, weights.wi, weights.wo, target)]
     want = float64.mlp_and_gradients(weights.activation, *arrays)
 
     passed = True

@@ -1,6 +1,7 @@
 """The two sharding faults that shardmap removes, as layouts and as plain-JAX programs."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -13,6 +14,7 @@ from jax.sharding import PartitionSpec as P
 
 from ..kernels.activations import NAMED
 from ..specs import MlpSpecs
+from ..tuning.workloads import training_step
 
 type Mlp = Callable[[Array, Array, Array], Array]
 
@@ -54,7 +56,7 @@ class Fault:
 
     @property
     def shardings(self) -> tuple[NamedSharding, ...]:
-        """Of x, wi, wo and the output's gradient."""
+        """Of x, wi, wo and the output's target."""
         specs = self.specs
         return tuple(NamedSharding(self.mesh, s) for s in (specs.x, specs.wi, specs.wo, specs.x))
 
@@ -66,14 +68,9 @@ class Fault:
         ]
 
     def step(self, mlp: Mlp) -> Any:
-        """A jitted `(x, wi, wo, dy) -> (y, dx, dwi, dwo)`, with every result in its layout."""
-
-        def step(x: Array, wi: Array, wo: Array, dy: Array) -> tuple[Array, ...]:
-            y, pull_back = jax.vjp(mlp, x, wi, wo)
-            return y, *pull_back(dy)
-
+        """A jitted `(x, wi, wo, target) -> (y, dx, dwi, dwo)`, with every result in its layout."""
         x, wi, wo, _ = self.shardings
-        return jax.jit(step, out_shardings=(x, x, wi, wo))
+        return jax.jit(functools.partial(training_step, mlp), out_shardings=(x, x, wi, wo))
 
 
 def both_faults(devices: Sequence[Any]) -> tuple[Fault, Fault]:

@@ -1,4 +1,4 @@
-"""Carries out a plan's moves on one device's arrays, inside `shard_map`."""
+"""Runs whole collectives on one device's arrays, inside `shard_map`."""
 
 import dataclasses
 import math
@@ -9,34 +9,37 @@ import numpy as np
 from jax import Array, lax
 
 from ..sharding.layouts import Axes, only
-from ..sharding.resharding import Move, Step
+from ..sharding.resharding import Resharding, Step
+from .recording import Sent, record
 
 
-def run(move: Move, x: Array) -> Array:
-    """Moves `x`. The result varies over just the axes that split it, so `check_vma` is exact.
+def reshard(name: str, resharding: Resharding, x: Array) -> Array:
+    """Takes `x` through the steps. It then varies over just the axes that split it.
 
-    A weight travels as a matrix where it can: a TPU then re-tiles the shard instead of the
+    A GEMM's weight travels as a matrix where it can: a TPU then re-tiles the shard instead of the
     whole, and does not turn a reduce-scatter into an all-reduce.
     """
-    split = move.columns_from
-    for step in move.steps:
+    if x.ndim > len(resharding.source):
+        resharding = resharding.stacked()
+    split = resharding.columns_from
+    for step in resharding.steps:
+        if step.kind != "slice":
+            record(Sent(name, step.kind, step.axes, x.dtype.name, x.shape))
         if split is None or step.dim not in (0, split):
-            x = _take(step, x)
+            x = _run_step(step, x)
             continue
-        shape, side = list(x.shape), int(step.dim > 0)
-        matrix = x.reshape(math.prod(shape[:split]), math.prod(shape[split:]))
-        moved = _take(dataclasses.replace(step, dim=side), matrix)
-        shape[step.dim] = shape[step.dim] * moved.shape[side] // matrix.shape[side]
-        x = moved.reshape(shape)
+        matrix = x.reshape(math.prod(x.shape[:split]), math.prod(x.shape[split:]))
+        moved = _run_step(dataclasses.replace(step, dim=int(step.dim > 0)), matrix)
+        x = moved.reshape(step.result(x.shape, lax.axis_size(step.axes)))
     return x
 
 
-def _take(step: Step, x: Array) -> Array:
+def _run_step(step: Step, x: Array) -> Array:
     mesh = jax.sharding.get_abstract_mesh()
     on_cpu = getattr(mesh.abstract_device, "platform", None) == "cpu"
     if on_cpu and x.dtype == jnp.bfloat16 and not mesh.are_all_axes_manual:
         # XLA's CPU compiler aborts on a bf16 sum where only some axes are manual.
-        return _take(step, x.astype(jnp.float32)).astype(x.dtype)
+        return _run_step(step, x.astype(jnp.float32)).astype(x.dtype)
     # XLA's CPU compiler would transpose element by element to reach an inner dimension. Stacking
     # the blocks on a leading axis copies whole rows instead.
     stacked = step.dim > 0 and on_cpu

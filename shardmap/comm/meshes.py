@@ -10,7 +10,7 @@ from jax import Array
 from jax.sharding import AbstractMesh, Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
-from ..kernels.base import Device
+from ..kernels.hardware import Device
 from ..kernels.varying import vary, varying_axes
 from ..sharding.layouts import Layout, MeshSizes, entry_axes, flat, only, read_spec
 from ..specs import SpecError, make_spec
@@ -44,13 +44,7 @@ def device_of(mesh: AnyMesh) -> Device | None:
     """The kind of chip that will run the program, or None if an abstract mesh does not say."""
     if chip := mesh.abstract_mesh.abstract_device:
         return Device(chip.platform, chip.device_kind, chip.num_cores)
-    return default_device() if mesh.empty else None
-
-
-def default_device() -> Device:
-    default = jax.config.jax_default_device
-    device = default if isinstance(default, jax.Device) else jax.local_devices(backend=default)[0]
-    return Device(device.platform, device.device_kind, getattr(device, "core_count", None))
+    return Device.default() if mesh.empty else None
 
 
 def resolve_specs[S](specs: S | None, kind: type[S], mesh: AnyMesh, arrays: object) -> S:

@@ -1,61 +1,104 @@
 """An all-gather or a reduce-scatter as steps between neighbours, so that products fit between."""
 
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax.numpy as jnp
 from jax import Array, lax
 
 from ..kernels.varying import vary, varying_axes
-from ..ops.products import add
 from ..sharding.layouts import Axes
 from .collectives import device_numbers
+from .recording import Sent, record
 
-type Lanes = list[list[Array]]  # What travels each way.
+type Packed = list[list[Array]]  # What travels in each direction.
+
+
+def add(total: Array | None, term: Array | None) -> Any:
+    """A sum in which None stands for nothing."""
+    return term if total is None else total if term is None else total + term
 
 
 @dataclasses.dataclass(frozen=True)
 class Ring:
     """The `devices` along `axes`, each of which starts with one block of dimension `dim`.
 
-    After s steps, device i holds block i - s. With two `lanes` that goes for the first half of
-    what it holds, and the second half, which travels the other way, is that of block i + s.
-    Methods run inside `shard_map`.
+    After s steps, device i holds block i - s. With two `directions` that goes for the first half
+    of what it holds, and the second half, which travels the other way, is that of block i + s.
+    Methods run inside `shard_map`. They take arrays by name, for `plan` to show.
     """
 
     axes: Axes
     dim: int
     devices: int
-    lanes: int = 1
+    directions: int = 1
 
     def on(self, dim: int) -> "Ring":
         """The same ring, for an array that has its dimension in another place."""
         return dataclasses.replace(self, dim=dim)
 
-    def _pack(self, blocks: Sequence[Array]) -> Lanes:
-        """On two lanes, blocks travel as one: a TPU has at most five permutes under way."""
-        halves = [jnp.split(vary(b, frozenset(self.axes)), self.lanes, self.dim) for b in blocks]
-        lanes = [list(arrays) for arrays in zip(*halves, strict=True)]
-        stacks = self.lanes > 1 and len(blocks) > 1
-        return [[jnp.stack(arrays)] for arrays in lanes] if stacks else lanes
+    def gather_and_sum[S](
+        self,
+        operands: Mapping[str, Array],
+        state: S,
+        begin: Callable[[int, Sequence[Array], S], tuple[Any, S]],
+        finish: Callable[[Any], Array] | None = None,
+        result: str = "",
+    ) -> tuple[Any, S]:
+        """Sends arrays round while working on them, and sums results on their way home.
 
-    def _unpack(self, lanes: Lanes, count: int) -> tuple[Array, ...]:
-        apart = (arrays if len(arrays) == count else jnp.unstack(arrays[0]) for arrays in lanes)
-        return tuple(jnp.concatenate(halves, self.dim) for halves in zip(*apart, strict=True))
+        Args:
+            operands: this device's blocks of the arrays to gather, alike in shape and type.
+            state: whatever `begin` carries from step to step.
+            begin: takes the step, the blocks held then and the state. Returns the argument for
+                `finish` and the new state.
+            finish: returns this device's term of the sum for those blocks' owner.
+            result: the name of that sum.
 
-    def _shift(self, lanes: Lanes) -> Lanes:
-        """One step."""
-        axes, numbers = device_numbers(self.axes)
-        ahead = list(zip(numbers, numbers[1:] + numbers[:1], strict=True))
-        routes = (ahead, [pair[::-1] for pair in ahead])
-        return [
-            [lax.ppermute(a, axes, routes[i]) for a in arrays] for i, arrays in enumerate(lanes)
-        ]
+        Returns:
+            The sum for this device's own block, if there is a `finish`, and the state.
+        """
+        own: Any = None
+        total: Any = None
+        names, held = list(operands), tuple(operands.values())
+        packed = self._pack(held)
+        for step in range(self.devices):
+            packed = self._shift(names, packed) if step < self.devices - 1 else []
+            passed = [] if total is None else self._shift([result], self._pack([total]))
+            inner, state = begin(step, held, state)
+            # The own block's term is left for last, to run beside the sum's last step.
+            own, term = (own, finish and finish(inner)) if step else (inner, None)
+            packed, passed, term, own, state = _fence((packed, passed, term, own, state))
+            held = self._unpack(packed, len(names))
+            total = add(self._unpack(passed, 1)[0], term) if passed else term
+        if finish is None:
+            return None, state
+        leaving, own = _fence((self._pack([total]), own))
+        passed, last = _fence((self._shift([result], leaving), finish(own)))
+        return self._unpack(passed, 1)[0] + last, state
+
+    def sum_and_gather[T](
+        self,
+        result: str,
+        term: Callable[[T, int], Array],
+        inner: T,
+        operands: Mapping[str, Array],
+    ) -> tuple[Array, list[Array]]:
+        """Sums `term(inner, step)` on its way home, and gathers `operands` whole beside it."""
+        names, held = list(operands), [tuple(operands.values())]
+        total, packed = term(inner, 1), self._pack(held[0])
+        for step in (*range(2, self.devices), 0):
+            leaving, packed, inner = _fence((self._pack([total]), packed, inner))
+            shifted = self._shift([result], leaving), self._shift(names, packed)
+            (passed, packed), new, inner = _fence((shifted, term(inner, step), inner))
+            total = self._unpack(passed, 1)[0] + new
+            held.append(self._unpack(packed, len(names)))
+        return total, list(map(self.assemble, zip(*held, strict=True)))
 
     def pick(self, whole: Array, step: int) -> Array:
         """The part of `whole` that goes with what this device holds after `step` steps."""
-        size = whole.shape[self.dim] // (self.devices * self.lanes)
+        size = whole.shape[self.dim] // (self.devices * self.directions)
         whole = vary(whole, frozenset(self.axes))
         halves = [lax.dynamic_slice_in_dim(whole, i * size, size, self.dim) for i in self._at(step)]
         return jnp.concatenate(halves, self.dim)
@@ -63,72 +106,48 @@ class Ring:
     def assemble(self, blocks: Sequence[Array]) -> Array:
         """The inverse of `pick`, from the block of every step."""
         shape = list(blocks[0].shape)
-        size = shape[self.dim] // self.lanes
+        size = shape[self.dim] // self.directions
         shape[self.dim] *= self.devices
         axes = varying_axes(blocks).union(self.axes)
         whole = vary(lax.empty(tuple(shape), blocks[0].dtype), axes)
         for step, block in enumerate(blocks):
-            halves = jnp.split(vary(block, axes), self.lanes, self.dim)
+            halves = jnp.split(vary(block, axes), self.directions, self.dim)
             for half, i in zip(halves, self._at(step), strict=True):
                 whole = lax.dynamic_update_slice_in_dim(whole, half, i * size, self.dim)
         return whole
 
     def _at(self, step: int) -> list[Array]:
-        """Which half-block each lane holds."""
+        """Which half-block each direction has brought."""
         index = lax.axis_index(self.axes)
-        blocks = (index + self.devices - step, index + step)[: self.lanes]
-        return [block % self.devices * self.lanes + lane for lane, block in enumerate(blocks)]
+        blocks = (index + self.devices - step, index + step)[: self.directions]
+        return [block % self.devices * self.directions + i for i, block in enumerate(blocks)]
 
-    def run[S](
-        self,
-        travellers: tuple[Array, ...],
-        state: S,
-        begin: Callable[[int, Any, S], tuple[Any, S]],
-        finish: Callable[[Any], Array] | None = None,
-    ) -> tuple[Array | None, S]:
-        """Sends arrays round while working on them, and sums results on their way home.
+    def _pack(self, blocks: Sequence[Array]) -> Packed:
+        """In two directions, blocks travel as one: a TPU has at most five permutes under way."""
+        varying = vary(list(blocks), frozenset(self.axes))
+        halves = [jnp.split(block, self.directions, self.dim) for block in varying]
+        packed = [list(arrays) for arrays in zip(*halves, strict=True)]
+        stacks = self.directions > 1 and len(blocks) > 1
+        return [[jnp.stack(arrays)] for arrays in packed] if stacks else packed
 
-        Args:
-            travellers: this device's blocks of the arrays to gather, alike in shape and type.
-            state: whatever `begin` carries from step to step.
-            begin: takes the step, the blocks held then and the state. Returns the argument for
-                `finish` and the new state.
-            finish: returns this device's term of the sum for those blocks' owner.
+    def _unpack(self, packed: Packed, count: int) -> tuple[Array, ...]:
+        apart = (arrays if len(arrays) == count else jnp.unstack(arrays[0]) for arrays in packed)
+        return tuple(jnp.concatenate(halves, self.dim) for halves in zip(*apart, strict=True))
 
-        Returns:
-            The sum for this device's own block, and the state.
-        """
-        own: Any = None
-        total: Any = None
-        count, packed = len(travellers), self._pack(travellers)
-        for step in range(self.devices):
-            packed = self._shift(packed) if step < self.devices - 1 else []
-            passed = [] if total is None else self._shift(self._pack([total]))
-            inner, state = begin(step, travellers, state)
-            # The own block's term is left for last, to run beside the sum's last step.
-            own, term = (own, finish and finish(inner)) if step else (inner, None)
-            packed, passed, term, own, state = _fence((packed, passed, term, own, state))
-            travellers = self._unpack(packed, count)
-            total = add(self._unpack(passed, 1)[0], term) if passed else term
-        if finish is None:
-            return None, state
-        leaving, own = _fence((self._pack([total]), own))
-        passed, last = _fence((self._shift(leaving), finish(own)))
-        return self._unpack(passed, 1)[0] + last, state
+    def _shift(self, names: Sequence[str], packed: Packed) -> Packed:
+        """One step."""
+        axes, numbers = device_numbers(self.axes)
+        ahead = list(zip(numbers, numbers[1:] + numbers[:1], strict=True))
+        names = names if self.directions == 1 else [", ".join(names)]
 
-    def sum_and_gather(
-        self, inner: Array, term: Callable[[Array, int], Array], travellers: tuple[Array, ...]
-    ) -> tuple[Array, tuple[Array, ...]]:
-        """Sums `term(inner, step)` on its way home, and gathers `travellers` beside it."""
-        total, packed, held = term(inner, 1), self._pack(travellers), [travellers]
-        for step in (*range(2, self.devices), 0):
-            leaving, packed, inner = _fence((self._pack([total]), packed, inner))
-            passed, packed, new, inner = _fence(
-                (self._shift(leaving), self._shift(packed), term(inner, step), inner)
-            )
-            total = self._unpack(passed, 1)[0] + new
-            held.append(self._unpack(packed, len(travellers)))
-        return total, tuple(map(self.assemble, zip(*held, strict=True)))
+        def send(name: str, x: Array, pairs: Sequence[tuple[int, int]]) -> Array:
+            record(Sent(name, "collective-permute", self.axes, x.dtype.name, x.shape, on_ring=True))
+            return lax.ppermute(x, axes, pairs)
+
+        return [
+            [send(name, x, pairs) for name, x in zip(names, arrays, strict=True)]
+            for arrays, pairs in zip(packed, (ahead, [p[::-1] for p in ahead]), strict=False)
+        ]
 
 
 def _fence[T](arrays: T) -> T:

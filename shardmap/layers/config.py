@@ -8,15 +8,15 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 from jax.typing import DTypeLike
 
 from ..comm import meshes
 from ..fsdp_gemm import gemm
 from ..fused_mlp import mlp
 from ..kernels.activations import Activation, ActivationLike
-from ..ops.arguments import Overlap, Save
 from ..ops.mlp_arrays import MlpArrays
+from ..ops.options import Options
 from ..sharding.layouts import Layout, entry_axes, flat, only, without
 from ..specs import GemmSpecs, MlpSpecs
 from .draws import Initializer, KeepMask, Parameter, draw_sharded
@@ -31,26 +31,17 @@ ZEROS: Initializer = jax.nn.initializers.zeros
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class _Config:
-    """The options that both layers have. Those from `mesh` on go to `mlp` or `gemm`."""
+class _Config(Options):
+    """The options that both layers have, beside those that they pass to `mlp` or `gemm`."""
 
     use_bias: bool = False
     param_dtype: DTypeLike = jnp.float32
     kernel_init: Initializer = LECUN_NORMAL
     bias_init: Initializer = ZEROS
     mesh: meshes.AnyMesh | None = None
-    dtype: DTypeLike | None = None
-    reduce_dtype: DTypeLike | None = None
-    precision: lax.PrecisionLike = None
-    backend: str = "auto"
-    interpret: bool = False
-    overlap: Overlap = "auto"
-    save: Save = "preact"
-    chunks: int = 1
 
     def _call_options(self) -> dict[str, Any]:
-        names = [field.name for field in dataclasses.fields(_Config)]
-        return {name: getattr(self, name) for name in names[names.index("mesh") :]}
+        return vars(Options.among(vars(self))) | {"mesh": self.mesh}
 
     def _layout(self, specs: Any, kind: type, name: str, shape: tuple[int, ...]) -> Layout:
         return meshes.stored_layout(specs, kind, name, shape, meshes.find_mesh(self.mesh))

@@ -1,4 +1,4 @@
-"""Runs a pass over one device's tokens a piece at a time."""
+"""Runs a pass over one device's tokens a chunk at a time."""
 
 import dataclasses
 from collections.abc import Callable
@@ -8,18 +8,19 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from ..comm.recording import repeated
 from ..kernels.varying import vary
 
-# (piece, sums so far or None, this piece's part of `saved`) -> (result, sums, arrays to save)
-type Body = Callable[["Piece", Any, Any], tuple[Array, Any, Any]]
+# (chunk, sums so far or None, this chunk's part of `saved`) -> (result, sums, arrays to save)
+type Body = Callable[["Chunk", Any, Any], tuple[Array, Any, Any]]
 
 
 @dataclasses.dataclass(frozen=True)
 class Chunks:
-    """`count` pieces, each of which takes `size` tokens from every run of `span` along `dim`.
+    """`count` chunks, each of which takes `size` tokens from every run of `span` along `dim`.
 
-    A run is the longest stretch that no layout splits, so a piece of every array is again an
-    array in its own layout. Where the pieces do not divide a run, the last starts early.
+    A run is the longest stretch that no layout splits, so a chunk of every array is again an
+    array in its own layout. Where the chunks do not divide a run, the last starts early.
     """
 
     count: int = 1
@@ -35,7 +36,7 @@ class Chunks:
         return cls(-(-span // size), dim, span, size)
 
     def shape(self, whole: tuple[int, ...]) -> tuple[int, ...]:
-        """That of one piece of an array."""
+        """That of one chunk of an array."""
         if self.count == 1:
             return whole
         return tuple(
@@ -43,24 +44,26 @@ class Chunks:
         )
 
     def run(self, body: Body, saved: Any = None) -> tuple[Array, Any, Any]:
-        """Returns the pieces' results joined, their sums, and what they saved, stacked."""
+        """Returns the chunks' results joined, their sums, and what they saved, stacked."""
         if self.count == 1:
-            return body(Piece(self, None), None, saved)
+            return body(Chunk(self, None), None, saved)
 
         def first(saved: Any) -> Any:
-            return body(Piece(self, 0), None, jax.tree.map(lambda a: a[0], saved))[:2]
+            return body(Chunk(self, 0), None, jax.tree.map(lambda a: a[0], saved))[:2]
 
         def step(carry: Any, inputs: Any) -> tuple[Any, Any]:
             (joined, sums), (index, saved) = carry, inputs
-            piece = Piece(self, index)
-            result, sums, keep = body(piece, sums, saved)
-            return (piece.put(joined, result), sums), keep
+            chunk = Chunk(self, index)
+            result, sums, keep = body(chunk, sums, saved)
+            return (chunk.put(joined, result), sums), keep
 
-        result, sums = jax.eval_shape(first, saved)
+        with repeated(0):
+            result, sums = jax.eval_shape(first, saved)
         shape = list(result.shape)
         shape[self.dim] = shape[self.dim] // self.size * self.span
         start = _filled(lax.empty, result, shape), jax.tree.map(_filled_with_zeros, sums)
-        (joined, sums), keep = lax.scan(step, start, (jnp.arange(self.count), saved))
+        with repeated(self.count):
+            (joined, sums), keep = lax.scan(step, start, (jnp.arange(self.count), saved))
         return joined, sums, keep
 
 
@@ -74,7 +77,7 @@ def _filled_with_zeros(like: Any) -> Array:
 
 
 @dataclasses.dataclass(frozen=True)
-class Piece:
+class Chunk:
     """One of the `chunks`, or with no `index`, all the tokens."""
 
     chunks: Chunks
@@ -88,7 +91,7 @@ class Piece:
         return lax.collapse(part, dim, dim + 2)
 
     def take_new(self, whole: Array) -> Array:
-        """`take`, with zeros for the tokens that the piece before had too."""
+        """`take`, with zeros for the tokens that the chunk before had too."""
         part = self.take(whole)
         return self._new_or(part, lambda: jnp.zeros_like(part))
 

@@ -1,155 +1,164 @@
-"""A GEMM's three products, on arrays of any rank, whole or on a ring."""
+"""A plain matmul on arrays of any rank, alone or with one of its three arrays on a ring."""
 
 import dataclasses
 import math
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal
 
 import jax.numpy as jnp
 from jax import Array
 
-from ..comm.rings import Ring
-from ..kernels.base import Backend
-from .products import add, rows
-from .tally import Sizes, Tally, resized
+from ..comm.rings import Ring, add
+from ..kernels import epilogues
+from ..sharding.planner import OperandPlan
+from ..sharding.resharding import Resharding
+from .call import Call
+from .overlap import Sizes
 
-# Each array's two groups of dimensions: T for tokens, K for contracted ones and N for features.
-_GROUPS = {"x": "TK", "w": "KN", "y": "TN"}
+type Kind = Literal["y", "dx", "dw"]
+
+# The groups of dimensions in the two operands and the result: T tokens, K contracted, N features.
+_GROUPS = {"y": ("TK", "KN", "TN"), "dx": ("TN", "KN", "TK"), "dw": ("TK", "TN", "KN")}
 
 
 @dataclasses.dataclass(frozen=True)
-class GemmProduct:
+class CollectiveMatmul:
     """One of `y = x w`, `dx = dy wᵀ` and `dw = xᵀ dy`.
 
     Attributes:
+        kind: which of those.
         names: of the two operands and the result.
         ranks: how many dimensions T, K and N have.
         ring: stands in for the last gather of an operand, or the first scatter of the result.
-        traveller: which of `names` that is.
+        ring_operand: which of the three arrays that is.
+        as_matrices: whether K and N are each joined into one dimension first, as T always is.
+        paired: as in `MatmulSpec`.
     """
 
+    kind: Kind
     names: tuple[str, str, str]
     ranks: tuple[int, int, int]
     ring: Ring | None = None
-    traveller: str | None = None
+    ring_operand: int | None = None
+    as_matrices: bool = False
+    paired: bool = False
 
-    def dims(self, name: str) -> list[tuple[str, int]]:
+    def on(self, ring: Ring | None, which: int) -> "CollectiveMatmul":
+        """With an operand or the result on `ring`, if there is one."""
+        return dataclasses.replace(self, ring=ring, ring_operand=which) if ring else self
+
+    def beside_ring(self, which: int, plan: OperandPlan) -> Resharding:
+        """The whole collectives of an operand or the result: all but the ring's own step."""
+        on_ring = which == self.ring_operand
+        if which == 2:
+            return plan.reduce.without_first(on_ring)
+        return plan.gather.without_last() if on_ring else plan.gather
+
+    def dims(self, which: int) -> list[tuple[str, int]]:
         """Labels for an array's dimensions, which match across the three."""
-        groups = _GROUPS[name[-1]]
+        groups = _GROUPS[self.kind][which]
         return [(group, i) for group in groups for i in range(self.ranks["TKN".index(group)])]
 
-    def result(self, a: Sizes, b: Sizes) -> Sizes:
-        sizes = dict(zip(self.dims(self.names[0]) + self.dims(self.names[1]), a + b, strict=True))
-        return tuple(sizes[dim] for dim in self.dims(self.names[2]))
-
-    def _rings(self) -> list[Ring | None]:
+    def rings(self) -> list[Ring | None]:
         """The ring on each of the three arrays that has its dimension."""
-        assert self.ring
-        assert self.traveller
-        label = self.dims(self.traveller)[self.ring.dim]
-        each = map(self.dims, self.names)
+        if self.ring is None or self.ring_operand is None:
+            return [None] * 3
+        label = self.dims(self.ring_operand)[self.ring.dim]
+        each = map(self.dims, range(3))
         return [self.ring.on(dims.index(label)) if label in dims else None for dims in each]
 
-    def run(
+    def sizes(self, a: Sizes, b: Sizes) -> tuple[Sizes, int | None]:
+        """M, K and N for operands of these shapes, and which of those the ring cuts."""
+        left, _, out = _GROUPS[self.kind]
+        order = out[0] + left.replace(out[0], "") + out[1]
+        sizes = dict(zip(self.dims(0) + self.dims(1), a + b, strict=True))
+        found = tuple(
+            math.prod(n for dim, n in sizes.items() if dim[0] == group) for group in order
+        )
+        if self.ring is None or self.ring_operand is None:
+            return found, None
+        return found, order.index(self.dims(self.ring_operand)[self.ring.dim][0])
+
+    def __call__(
         self,
-        backend: Backend,
+        call: Call[Any, Any],
         a: Array,
         b: Array,
         dtype: jnp.dtype,
         *,
         bias: Array | None = None,
         total: Array | None = None,
+        gathering: Mapping[str, Array] | None = None,
     ) -> tuple[Array, list[Array]]:
-        """`a b + bias + total`, and the blocks that a ring brought. `bias` has the shape of N."""
-        if self.ring is None:
-            return self._local(backend, a, b, dtype, bias, total), []
-        *on_operands, on_result = self._rings()
-        side, last = self.names.index(str(self.traveller)), self.ring.devices - 1
+        """`a b + bias + total`, and what the ring brought.
+
+        That is an operand's block from each step, or beside a sum, each of `gathering` whole.
+        """
+        if self.ring is None or self.ring_operand is None:
+            return self._local(call, a, b, dtype, bias, total), []
+        ring, side, (*on_operands, on_result) = self.ring, self.ring_operand, self.rings()
         blocks, results = [], []
 
-        def operands(step: int, block: Array | None) -> tuple[Array, Array]:
-            pair = [
-                block if i == side else ring.pick(whole, step) if ring else whole
-                for i, (whole, ring) in enumerate(zip((a, b), on_operands, strict=True))
-            ]
-            return pair[0], pair[1]  # type: ignore[return-value]
+        def operands(pair: Sequence[Array], step: int) -> tuple[Array, Array]:
+            a, b = (
+                x if i == side or not along else along.pick(x, step)
+                for i, (x, along) in enumerate(zip(pair, on_operands, strict=True))
+            )
+            return a, b
 
-        def add_block(step: int, held: tuple[Array], total: Any) -> tuple[None, Array]:
-            (block,) = held
-            blocks.append(block)
-            form = (dtype, bias) if step == last else (jnp.dtype(jnp.float32), None)
-            return None, self._local(backend, *operands(step, block), *form, total)
+        def term(pair: Sequence[Array], step: int) -> Array:
+            return self._local(call, *operands(pair, step), dtype)
 
-        def place_block(step: int, held: tuple[Array], _: Any) -> tuple[None, Array]:
-            assert on_result
-            (block,) = held
-            blocks.append(block)
+        def multiply(step: int, held: Sequence[Array], total: Any) -> tuple[None, Array]:
+            blocks.append(held[0])
+            pair = operands((held[0], b) if side == 0 else (a, held[0]), step)
+            if on_result is None:  # The blocks are stretches of the contraction.
+                last = step == ring.devices - 1
+                form = (dtype, bias) if last else (jnp.dtype(jnp.float32), None)
+                return None, self._local(call, *pair, *form, total)
             dim = on_result.dim - self.ranks[0]
-            part = on_result.on(dim).pick(bias, step) if bias is not None and dim >= 0 else bias
-            results.append(self._local(backend, *operands(step, block), dtype, part))
+            part = ring.on(dim).pick(bias, step) if bias is not None and dim >= 0 else bias
+            results.append(self._local(call, *pair, dtype, part))
             return None, results[-1]
 
         if side == 2:
-            summed, _ = self.ring.run(
-                (),
-                None,
-                lambda step, *_: (operands(step, None), None),
-                lambda pair: self._local(backend, pair[0], pair[1], dtype),
-            )
-        elif on_result is None:
-            summed = self.ring.run(((a, b)[side],), total, add_block)[1]
-        else:
-            self.ring.run(((a, b)[side],), None, place_block)
-            summed = add(total, on_result.assemble(results))
-        assert summed is not None
-        return summed, blocks
+            return ring.sum_and_gather(self.names[2], term, (a, b), gathering or {})
+        start = total if on_result is None else None
+        _, last = ring.gather_and_sum({self.names[side]: (a, b)[side]}, start, multiply)
+        return add(total, on_result.assemble(results)) if on_result else last, blocks  # type: ignore[return-value]
 
     def _local(
         self,
-        backend: Backend,
+        call: Call[Any, Any],
         a: Array,
         b: Array,
         dtype: jnp.dtype,
         bias: Array | None = None,
         total: Array | None = None,
     ) -> Array:
-        left, right, out = (_GROUPS[name[-1]] for name in self.names)
+        left, right, out = _GROUPS[self.kind]
+        sizes = dict(zip(self.dims(0) + self.dims(1), a.shape + b.shape, strict=True))
 
-        def matrix(array: Array, groups: str) -> Array:
-            return rows(array, self.ranks["TKN".index(groups[1])])
+        def shape(groups: str) -> list[int]:
+            found = []
+            for group in groups:
+                dims = [size for (label, _), size in sorted(sizes.items()) if label == group]
+                joined = self.as_matrices or group == "T" or not dims
+                found += [math.prod(dims)] if joined else dims
+            return found
 
-        product = backend.matmul(
-            matrix(a, left),
-            matrix(b, right),
-            transpose_a=left[0] != out[0],
-            transpose_b=right[1] != out[1],
-            bias=None if bias is None else bias.ravel(),
-            accumulator=None if total is None else matrix(total, out),
-            out_dtype=dtype,
+        ((product,),) = call.run(
+            self.names[2],
+            epilogues.matmul(
+                a.reshape(shape(left)),
+                b.reshape(shape(right)),
+                transpose_a=left[0] != out[0],
+                transpose_b=right[1] != out[1],
+                contract=len(shape(left.replace(out[0], ""))),
+                bias=None if bias is None else bias.reshape(shape("N")),
+                accumulator=None if total is None else total.reshape(shape(out)),
+                out_dtype=dtype,
+                paired=self.paired,
+            ),
         )
-        return product.reshape(self.result(a.shape, b.shape))
-
-    def tally(self, tally: Tally, a: Sizes, b: Sizes, dtypes: tuple[Any, Any], sums: bool) -> None:
-        """Counts `run`, on operands and a result of these types, given the operands' whole shapes.
-
-        `sums` says whether it is given a `total`.
-        """
-        shapes, steps = [a, b, self.result(a, b)], 1
-        if self.ring:
-            rings, steps = self._rings(), self.ring.devices
-            shapes = [
-                resized(shape, ring.dim, shape[ring.dim] // steps) if ring else shape
-                for shape, ring in zip(shapes, rings, strict=True)
-            ]
-            side = self.names.index(str(self.traveller))
-            tally.ring([self.names[side]], self.ring, shapes[side], dtypes[side == 2])
-            # The other array with that dimension is cut or joined. A sum reads two and writes one.
-            for i, ring in enumerate(rings):
-                passes = (3 if i == 2 else 2 * (self.ring.lanes > 1)) if i == side else 2
-                tally.copy(
-                    bool(ring) * passes * steps * math.prod(shapes[i]) * dtypes[i == 2].itemsize
-                )
-            sums = sums or rings[2] is None
-        split = self.ranks["TKN".index(_GROUPS[self.names[2][-1]][0])]
-        m, n = math.prod(shapes[2][:split]), math.prod(shapes[2][split:])
-        k = math.prod(shapes[0]) // m if m else 0
-        tally.product(m, k, n, dtypes[0], 8 * m * n * sums, steps)
+        return product.reshape([sizes[dim] for dim in self.dims(2)])

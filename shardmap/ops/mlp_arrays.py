@@ -1,12 +1,13 @@
 """The arrays of an MLP: the forms that they come in, and checks that they fit each other."""
 
-from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.sharding import PartitionSpec as P
 
+from ..kernels.spec import Parts
 from ..sharding.layouts import Layout, MeshSizes
 from ..sharding.planner import MlpPlan, plan_mlp
 from ..specs import MlpSpecs, make_spec
@@ -14,12 +15,12 @@ from .arguments import as_array, as_float_array, expect_shape, expect_widths
 
 
 class MlpArrays(NamedTuple):
-    """`wi` and `bi` hold one array, or a `(gate, up)` pair. `mask` has the rank of `x`."""
+    """Without biases, `bi` is empty. `mask` has the rank of `x`."""
 
     x: Array
-    wi: tuple[Array, ...]
+    wi: Parts
     wo: Array
-    bi: tuple[Array, ...] | None
+    bi: Parts
     bo: Array | None
     mask: Array | None
 
@@ -55,43 +56,49 @@ class MlpArrays(NamedTuple):
         if bo is not None:
             bo = as_float_array("bo", bo)
             expect_shape("bo", bo.shape, (d,), "[D]", f"x has shape {x.shape}")
-        return cls(x, wi, wo, bi, bo, None if mask is None else _mask(mask, (*x.shape[:-1], f)))
+        mask = None if mask is None else _mask(mask, (*x.shape[:-1], f))
+        return cls(x, wi, wo, bi or (), bo, mask)
 
     @property
     def gated(self) -> bool:
         return len(self.wi) == 2 or self.wi[0].ndim == 3
 
+    @property
+    def specs_type(self) -> type[MlpSpecs]:
+        return MlpSpecs
+
     def plan(self, specs: MlpSpecs, mesh: MeshSizes) -> MlpPlan:
         mask_shape = None if self.mask is None else self.mask.shape
         return plan_mlp(specs, mesh, self.x.shape, self.wi[0].shape, mask_shape)
 
-    def specs(self, plan: MlpPlan) -> Any:
+    def partition_specs(self, plan: MlpPlan) -> Any:
         """A PartitionSpec in place of each array."""
-
-        def each(arrays: Sequence[Array], layout: Layout) -> tuple[Any, ...]:
-            if arrays[0].ndim < len(layout):
-                layout = (*layout[:-2], layout[-1])
-            return (make_spec(layout),) * len(arrays)
-
         specs: list[Any] = [
             make_spec(plan.x.stored),
-            each(self.wi, plan.wi.stored),
+            specs_of_parts(plan.wi.stored, len(self.wi), self.wi[0].ndim == 3),
             make_spec(plan.wo.stored),
-            None if self.bi is None else each(self.bi, plan.bi.stored),
+            specs_of_parts(plan.bi.stored, len(self.bi), self.wi[0].ndim == 3),
             None if self.bo is None else make_spec(plan.bo.stored),
             None if self.mask is None else make_spec(plan.mask.source),
         ]
         return MlpArrays(*specs)
 
+    def as_pairs(self) -> "MlpArrays":
+        """With `[D, 2, F]` and `[2, F]` taken apart."""
+        wi, bi = (
+            tuple(x[..., i, :] for x in parts for i in (0, 1)) for parts in (self.wi, self.bi)
+        )
+        return self._replace(wi=wi, bi=bi)
 
-def join(arrays: Sequence[Array], rank: int) -> Array:
-    """Any form of `wi` (rank 3) or `bi` (rank 2) as `[..., P, F]`."""
-    return arrays[0] if arrays[0].ndim == rank else jnp.stack(arrays, axis=-2)
+    def stacked(self) -> "MlpArrays":
+        """The inverse of `as_pairs`."""
+        wi, bi = ((jnp.stack(parts, -2),) if parts else () for parts in (self.wi, self.bi))
+        return self._replace(wi=wi, bi=bi)
 
 
-def unjoin(joined: Array, like: Sequence[Array]) -> tuple[Array, ...]:
-    """The inverse of `join`."""
-    return (joined,) if like[0].ndim == joined.ndim else jnp.unstack(joined, axis=-2)
+def specs_of_parts(layout: Layout, count: int, stacked: bool) -> tuple[P, ...]:
+    """For `count` arrays that hold a gate with this layout and its up."""
+    return (make_spec((*layout[:-1], (), layout[-1]) if stacked else layout),) * count
 
 
 def _one_or_pair(name: str, value: Any) -> tuple[Array, ...]:

@@ -1,179 +1,187 @@
-"""How an MLP's plan is carried out at given sizes: in what pieces, and on which rings."""
+"""How an MLP's plan is carried out at given sizes: in what chunks, and on which rings."""
 
 import dataclasses
+import functools
 import math
 
-import jax
+from jax.sharding import PartitionSpec as P
 
 from ..comm.rings import Ring
 from ..sharding.layouts import flat
-from ..sharding.planner import MlpPlan, Route
-from ..sharding.resharding import Move
-from .arguments import Save, Types
+from ..sharding.planner import MlpPlan, OperandPlan
+from ..specs import MlpSpecs, make_spec
+from .call import Call
 from .chunks import Chunks
+from .collective_matmul import CollectiveMatmul
 from .mlp_arrays import MlpArrays
-from .overlap import Choice, Setting
-from .tally import PHASES, Phase, Sizes, Tally
+from .overlap import Choice, OverlapPolicy, Sizes, Work
 
-_WIDTH_PIECES = 4
+type MlpCall = Call[MlpSpecs, MlpPlan]
+
+_WIDTH_BLOCKS = 4
+# Each matmul's M, K and N, by the name of its result.
+_DIMS = {"hidden": "TDF", "preact": "TDF", "dpreact": "TDF", "y": "TFD", "dx": "TFD"}
+_DIMS |= {"dwi": "DTF", "dwo": "FTD"}
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, kw_only=True)
 class MlpSchedule:
-    """Each chunk of tokens meets the products as one block, or with rings, as several.
+    """Each chunk of tokens meets the products as one block, or on a token ring, as several.
 
     Attributes:
-        save: what the forward pass keeps.
         chunks: of one device's rows of x.
-        stagger: whether the second weight is sent during the first product.
-        tokens: the ring over the tensor axes that split the tokens. Each step brings a block.
-        width: or else the ring over those that split D. A fused product needs all of D, so the
-            blocks are pieces of rows, and each goes all the way round before its products.
+        token_ring: over the tensor axes that split the tokens, where each step brings a block.
+            Or else over those that split D. A fused product needs all of D, so there the blocks
+            are stretches of rows, and each goes all the way round before its products.
         blocks: how many a chunk has.
+        stagger: whether the second weight is gathered during the first product.
+        as_pairs: whether a shard of `[D, 2, F]` is taken apart before it travels.
+        y: a plain matmul, as are the next four. With weight rings, all but `preact` have one.
+        choices: which rings were weighed, and the reasons.
     """
 
-    save: Save
     chunks: Chunks
+    token_ring: Ring | None
+    blocks: int
     stagger: bool
-    tokens: Ring | None = None
-    width: Ring | None = None
-    blocks: int = 1
+    as_pairs: bool
+    y: CollectiveMatmul
+    preact: CollectiveMatmul
+    dx: CollectiveMatmul
+    dwi: CollectiveMatmul
+    dwo: CollectiveMatmul
+    choices: tuple[Choice, ...]
 
-    @property
-    def ring(self) -> Ring | None:
-        return self.tokens or self.width
+    def preact_spec(self, plan: MlpPlan, arrays: MlpArrays) -> P:
+        chunks = [()] * (self.chunks.count > 1)
+        gate_up = [()] * (arrays.wi[0].ndim == 3 and not self.as_pairs)
+        return make_spec([*chunks, flat(plan.hidden[:-1]), *gate_up, plan.hidden[-1]])
 
-    def beside_ring(self, route: Route) -> tuple[Move, Move]:
-        """The whole collectives before and after the products of each block of tokens."""
-        if not self.tokens:
-            return route.fetch, route.settle
-        fetch = tuple(step for step in route.fetch.steps if step.dim)
-        settle = tuple(step for step in route.settle.steps[: len(route.fetch.steps)] if step.dim)
-        return Move((), fetch), Move((), settle)
 
-    def after_ring(self, route: Route) -> Move:
-        """The sum over the tensor axes that split nothing of x."""
-        return route.settle.without_first(len(route.fetch.steps))
+def schedule_mlp(call: MlpCall, arrays: MlpArrays) -> MlpSchedule:
+    """An MLP has one kind of ring at most: for its tokens, or else for its weights."""
+    plan, policy = call.plan, OverlapPolicy(call, arrays.x.shape)
+    sizes = MlpSizes(call, arrays)
+    chunks, choices = sizes.chunks, []
+
+    token_ring, blocks = None, 1
+    if steps := sorted(plan.x.gather.steps, key=lambda step: step.dim):
+        ring = policy.ring(steps[0], sizes.x)
+        choices.append(policy.choose(("x", "y", "dy", "dx"), ring, sizes.around_tokens, False))
+        if choices[-1].rings:
+            counts = (n for n in range(_WIDTH_BLOCKS, 0, -1) if sizes.x[0] % n == 0)
+            token_ring, blocks = ring, next(counts) if ring.dim else ring.devices
+
+    (_, d, f), wi_ring, wo_ring = sizes.matmul, None, None
+    rings = _weight_ring(policy, plan.wi, (d, f)), _weight_ring(policy, plan.wo, (f, d))
+    if rings[0] and rings[1] and rings[0].axes == rings[1].axes:
+        names = ("wo", "wi (for dx)", "dwi", "dwo")
+        if token_ring or chunks.count > 1:
+            reason = "the tokens are on rings" if token_ring else "the chunks share one gather"
+            choices.append(Choice(names, False, reason))
+        else:
+            work = functools.partial(sizes.around_weights, rings[0], rings[1])
+            choices.append(policy.choose(names, rings[0], work, True))
+            wi_ring, wo_ring = rings if choices[-1].rings else (None, None)
+
+    # A TPU would copy a gathered `[D, 2, F]` to multiply by it, and all-reduce its gradient.
+    travels = plan.wi.gather.travels
+    stacked = arrays.wi[0].ndim == 3
+    as_pairs = stacked and travels and (policy.platform == "tpu" or wi_ring is not None)
+    paired = as_pairs or len(arrays.wi) == 2
+    with_wi = functools.partial(
+        CollectiveMatmul, ranks=(1, 1, 1 + (stacked and not as_pairs)), paired=paired
+    )
+    with_wo = functools.partial(CollectiveMatmul, ranks=(1, 1, 1))
+    # Recomputing the pre-activations takes all of wi, which dx can then use too.
+    dx_ring = wi_ring if call.options.save == "preact" else None
+    return MlpSchedule(
+        chunks=chunks,
+        token_ring=token_ring,
+        blocks=blocks,
+        stagger=call.options.overlap is not False
+        and travels
+        and plan.wo.gather.travels
+        and not wi_ring,
+        as_pairs=as_pairs,
+        y=with_wo("y", ("hidden", "wo", "y")).on(wo_ring, 1),
+        preact=with_wi("y", ("x", "wi", "preact")),
+        dx=with_wi("dx", ("dpreact", "wi", "dx")).on(dx_ring, 1),
+        dwi=with_wi("dw", ("x", "dpreact", "dwi")).on(wi_ring, 2),
+        dwo=with_wo("dw", ("hidden", "dy", "dwo")).on(wo_ring, 2),
+        choices=tuple(choices),
+    )
+
+
+def _weight_ring(policy: OverlapPolicy, plan: OperandPlan, shape: Sizes) -> Ring | None:
+    """A ring for a weight whose last gather is undone by its gradient's first scatter."""
+    if not plan.gather.steps or plan.gather.steps[-1].kind != "all-gather":
+        return None
+    scatter = dataclasses.replace(plan.gather.steps[-1], kind="reduce-scatter")
+    if plan.reduce.steps[:1] != (scatter,):
+        return None
+    return policy.ring(scatter, scatter.result(shape, policy.call.mesh_sizes.count(scatter.axes)))
 
 
 @dataclasses.dataclass(frozen=True)
-class MlpJob:
-    """One call's plan and sizes."""
+class MlpSizes:
+    """One device's sizes."""
 
-    plan: MlpPlan
+    call: MlpCall
     arrays: MlpArrays
-    types: Types
-    setting: Setting
+
+    @property
+    def whole_x(self) -> Sizes:
+        """As a matrix."""
+        *tokens, d = self.call.mesh_sizes.block(self.arrays.x.shape, self.call.plan.x.stored)
+        return math.prod(tokens), d
+
+    @property
+    def chunks(self) -> Chunks:
+        return Chunks.of(self.call.options.chunks, 0, self.whole_x[0])
 
     @property
     def x(self) -> Sizes:
-        """One device's x, as a matrix."""
-        *tokens, d = self.arrays.x.shape
-        count, stored = self.setting.mesh.count, self.plan.x.stored
-        return math.prod(tokens) // count(flat(stored[:-1])), d // count(stored[-1])
+        """Of one chunk."""
+        return self.chunks.shape(self.whole_x)
 
     @property
-    def wi(self) -> Sizes:
-        """The global `[D, P, F]`."""
-        return self.arrays.x.shape[-1], 1 + self.arrays.gated, self.arrays.wo.shape[0]
+    def parts(self) -> int:
+        return 1 + self.arrays.gated
 
-    def schedule(self, save: Save, chunks: int) -> tuple[MlpSchedule, list[Choice]]:
-        plan, setting = self.plan, self.setting
-        stagger = setting.overlap is not False and plan.wi.fetch.travels and plan.wo.fetch.travels
-        whole = MlpSchedule(save, Chunks.of(chunks, 0, self.x[0]), stagger)
-        block = whole.chunks.shape(self.x)
-        rings = {step.dim: setting.ring(step, block) for step in plan.x.fetch.steps}
-        if not rings:
-            return whole, []
-        if 0 in rings:
-            ringed = dataclasses.replace(whole, tokens=rings[0], blocks=rings[0].devices)
-        else:
-            pieces = next(count for count in range(_WIDTH_PIECES, 0, -1) if block[0] % count == 0)
-            ringed = dataclasses.replace(whole, width=rings[1], blocks=pieces)
-        choice = setting.choose(
-            ("x", "y", "dy", "dx"),
-            rings[min(rings)],
-            lambda use: self.tally(ringed if use else whole),
-        )
-        return ringed if choice.rings else whole, [choice]
+    @property
+    def matmul(self) -> Sizes:
+        """The T, D and F of one chunk's products."""
+        count, plan, (f, d) = self.call.mesh_sizes.count, self.call.plan, self.arrays.wo.shape
+        return self.x[0] * count(flat(plan.gathered)), d, f // count(plan.hidden[-1])
 
-    def tally(self, schedule: MlpSchedule) -> list[Tally]:
-        return [tally for phase in PHASES for tally in self._tally(phase, schedule)]
+    def around_tokens(self) -> Work:
+        plan, (t, _, _) = self.call.plan, self.matmul
+        step = min(plan.x.gather.steps, key=lambda step: step.dim)
+        block = math.prod(self.x) if step.dim == 0 else t * self.x[1]
+        return self._work(dict.fromkeys(_DIMS, "T"), block, 3, 2)
 
-    def block(self, schedule: MlpSchedule) -> Sizes:
-        """The T, D and F of one block's products."""
-        count, (d, _, f) = self.setting.mesh.count, self.wi
-        rows = schedule.chunks.shape(self.x)[0] * count(flat(self.plan.gathered))
-        return rows // schedule.blocks, d, f // count(self.plan.hidden[-1])
+    def around_weights(self, wi: Ring, wo: Ring) -> Work:
+        (_, d, f), again = self.matmul, self.call.options.save == "nothing"
+        of_wi, of_wo = "DF"[wi.dim], "FD"[wo.dim]
+        cuts = {"y": of_wo, "dwo": of_wo, "dwi": of_wi} | ({} if again else {"dx": of_wi})
+        return self._work(cuts, d * f // wi.devices, 2 + self.parts * (not again), 1 + self.parts)
 
-    def _tally(self, phase: Phase, schedule: MlpSchedule) -> list[Tally]:
-        plan, arrays, types, (d, parts, f) = self.plan, self.arrays, self.types, self.wi
-        before, each, last = (
-            Tally(phase, self.setting.mesh, self.setting.chip, runs)
-            for runs in (1, schedule.chunks.count, 1)
-        )
-        if (mask := arrays.mask) is not None:
-            mask_type = jax.dtypes.canonicalize_dtype(mask.dtype)
-            before.move(
-                "hidden_mask", plan.mask.steps, before.local(plan.mask, mask.shape), mask_type
-            )
-        weights: dict[str, tuple[Route, Sizes]] = {
-            "wi": (plan.wi, self.wi),
-            "wo": (plan.wo, (f, d)),
-        }
-        if arrays.bi is not None:
-            weights["bi"] = plan.bi, (parts, f)
-        recomputes = phase == "backward" and schedule.save == "nothing"
-        for name, (route, shape) in weights.items():
-            if name != "bi" or phase == "forward" or recomputes:
-                before.move(
-                    name, route.fetch.steps, before.local(route.fetch, shape), types.compute
-                )
-        self._tally_tokens(each, schedule)
-        self._tally_products(each, schedule, recomputes)
-        if arrays.bo is not None:
-            weights["bo"] = plan.bo, (d,)
-        for name, (route, shape) in weights.items() if phase == "backward" else ():
-            last.move(f"d{name}", route.settle.steps, last.local(route.settle, shape), types.reduce)
-        return [before, each, last]
-
-    def _tally_tokens(self, tally: Tally, schedule: MlpSchedule) -> None:
-        route, types, piece = self.plan.x, self.types, schedule.chunks.shape(self.x)
-        *gathered, summed = ("x", "y") if tally.phase == "forward" else ("dy", "x", "dx")
-        (t, d, _), blocks, ring = self.block(schedule), schedule.blocks, schedule.ring
-        fetch, settle = schedule.beside_ring(route)
-        block, sums, gathers = piece, 1, 1  # What goes round the ring, and how often.
-        if schedule.width:  # The first piece has no product to travel beside.
-            block, sums, gathers = (t, piece[1]), blocks, blocks - 1
-        if ring and gathers:
-            tally.ring(gathered, ring, block, types.compute, gathers)
-        for name in gathered:
-            tally.move(name, fetch.steps, block, types.compute, 1 if schedule.width else blocks)
-        if not schedule.width:
-            tally.move(summed, settle.steps, (t, d), types.reduce, blocks)
-        if ring:
-            tally.ring([summed], ring, block, types.reduce, sums)
-            tally.move(summed, schedule.after_ring(route).steps, piece, types.reduce)
-            # A sum reads two blocks and writes one. Joining lanes or columns copies them.
-            joins = 2 * len(gathered) * (bool(schedule.width) or ring.lanes > 1)
-            moved = 3 * types.reduce.itemsize + joins * types.compute.itemsize
-            tally.copy(moved * blocks * t * d)
-
-    def _tally_products(self, tally: Tally, schedule: MlpSchedule, recomputes: bool) -> None:
-        (t, d, f), parts, dtype = self.block(schedule), self.wi[1], self.types.compute
-        hidden = t * f * dtype.itemsize
-        cuts = schedule.width.devices if schedule.width else 1
-        last = f if tally.phase == "forward" else parts * f
-        tally.product(t, last, d // cuts, dtype, 0, schedule.blocks * cuts)
-        if tally.phase == "forward":
-            products = [(t, d, parts * f, hidden)]
-        else:
-            # Over several blocks, each weight's gradient is read and written again, in f32.
-            summed = 8 * d * f * (schedule.blocks * schedule.chunks.count > 1)
-            products = [(t, d, parts * f, 0)] * recomputes + [
-                (t, d, f, 2 * parts * hidden),
-                (f, t, d, summed),
-                (d, t, parts * f, parts * summed),
-            ]
-        for m, k, n, more in products:
-            tally.product(m, k, n, dtype, more, schedule.blocks)
+    def _work(self, cuts: dict[str, str], block: int, gathers: int, sums: int) -> Work:
+        """`cuts` says which of T, D and F the ring cuts in each matmul."""
+        call, plan, (t, d, f) = self.call, self.call.plan, self.matmul
+        sizes, chunks = {"T": t, "D": d, "F": f}, self.chunks.count
+        with_wi = ["hidden", "dx", "dwi"] + ["preact"] * (call.options.save == "nothing")
+        matmuls = []
+        for name in [*with_wi * self.parts, "y", "dpreact", "dwo"]:
+            dims = _DIMS[name]
+            cut = dims.index(cuts[name]) if name in cuts else None
+            matmuls.append((tuple(sizes[dim] for dim in dims), cut))
+        traffic = [(plan.x.gather, self.x, call.dtype, 3 * chunks)]
+        traffic += [(plan.x.reduce, (t, d), call.reduce_dtype, 2 * chunks)]
+        whole = self.arrays.wo.shape
+        for weight, shape in [(plan.wi, whole[::-1])] * self.parts + [(plan.wo, whole)]:
+            stored, used = (call.mesh_sizes.block(shape, x) for x in (weight.stored, weight.used))
+            traffic += [(weight.gather, stored, call.dtype, 2)]
+            traffic += [(weight.reduce, used, call.reduce_dtype, 1)]
+        return Work(matmuls, traffic, block, gathers, sums, chunks)

@@ -1,17 +1,20 @@
 """Decides between rings and whole collectives. docs/overlap.md states the rules."""
 
 import dataclasses
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
+import jax.numpy as jnp
 from jax import export
 
-from ..chips import Chip, chip_of
 from ..comm.rings import Ring
-from ..kernels.base import Device
-from ..sharding.layouts import MeshSizes
-from ..sharding.resharding import Step
-from .arguments import Overlap
-from .tally import Sizes, Tally, seconds
+from ..kernels.hardware import Chip
+from ..sharding.resharding import Resharding, Step
+from .call import Call
+from .cost_model import collective_seconds, matmul_seconds
+
+type Sizes = tuple[int, ...]
 
 MAX_DEVICES = 32  # Rings are unrolled, so the program grows with them.
 MARGIN = 0.02  # The model is rough, and whole collectives compile faster.
@@ -40,60 +43,95 @@ class Choice:
         return f"{', '.join(self.arrays)}: {how}, since {self.reason}."
 
 
+class Work(NamedTuple):
+    """What goes on around a ring.
+
+    Attributes:
+        matmuls: the M, K and N of each, and which of those the ring would cut, if any.
+        traffic: each resharding, the shape and type of the block that it starts from, and its runs.
+        block: the elements in one device's block on the ring.
+        gathers: how many such blocks go round as operands.
+        sums: how many go round as sums.
+        runs: how often the matmuls and the ring run.
+    """
+
+    matmuls: Sequence[tuple[Sizes, int | None]]
+    traffic: Sequence[tuple[Resharding, Sizes, jnp.dtype, int]]
+    block: int
+    gathers: int
+    sums: int
+    runs: int = 1
+
+
 @dataclasses.dataclass(frozen=True)
-class Setting:
-    """All that a schedule depends on, beside the plan and the sizes."""
+class OverlapPolicy:
+    """`shape` is that of x. A symbolic one, as `jax.export` allows, cannot be modelled."""
 
-    mesh: MeshSizes
-    overlap: Overlap
-    chip: Chip | None
-    directions: int
+    call: Call[Any, Any]
+    shape: Sizes
 
-    @classmethod
-    def on(cls, device: Device | None, mesh: MeshSizes, overlap: Overlap, x: Sizes) -> "Setting":
-        """A symbolic shape of x, as `jax.export` allows, cannot be modelled."""
-        chip = chip_of(device.kind) if device and not any(map(export.is_symbolic_dim, x)) else None
-        on_gpu = device is not None and device.platform in ("gpu", "cuda", "rocm")
-        return cls(mesh, overlap, chip, 1 if on_gpu else 2)
+    @property
+    def platform(self) -> str | None:
+        return getattr(self.call.dispatcher.device, "platform", None)
 
-    @classmethod
-    def on_chip(cls, chip: Chip, mesh: MeshSizes, overlap: Overlap) -> "Setting":
-        return cls(mesh, overlap, chip, chip.directions)
+    @property
+    def chip(self) -> Chip | None:
+        return getattr(self.call.dispatcher.device, "chip", None)
 
     def ring(self, step: Step, block: Sizes) -> Ring:
         """The ring that would stand in for a gather from, or a scatter to, blocks of this shape."""
-        devices = self.mesh.count(step.axes)
+        devices = self.call.mesh_sizes.count(step.axes)
+        usual = 1 if self.platform in ("gpu", "cuda", "rocm") else 2
+        directions = self.chip.directions(devices) if self.chip else usual
         halves = devices > 2 and block[step.dim] % 2 == 0
-        return Ring(step.axes, step.dim, devices, self.directions if halves else 1)
+        return Ring(step.axes, step.dim, devices, directions if halves else 1)
 
     def choose(
-        self,
-        arrays: tuple[str, ...],
-        ring: Ring,
-        tally: Callable[[bool], list[Tally]],
-        *,
-        for_weight: bool = False,
+        self, arrays: tuple[str, ...], ring: Ring, work: Callable[[], Work], for_weight: bool
     ) -> Choice:
-        """`tally` counts the work around `arrays`, with rings or without."""
-        devices, chip = ring.devices, self.chip
-        times = [seconds(tally(rings)).total for rings in (False, True)] if chip else []
-        if self.overlap is False:
-            use, reason = False, "overlap=False"
+        devices, overlap = ring.devices, self.call.options.overlap
+        modelled = self.call.modelled and not any(map(export.is_symbolic_dim, self.shape))
+        chip = self.chip if modelled else None
+        times = self._seconds(chip, work(), devices) if chip else ()
+        use = False
+        if overlap is False:
+            reason = "overlap=False"
         elif devices > MAX_DEVICES:
-            use, reason = (
-                False,
-                f"a ring is unrolled for at most {MAX_DEVICES} devices, not {devices}",
-            )
-        elif self.overlap is True:
+            reason = f"a ring is unrolled for at most {MAX_DEVICES} devices, not {devices}"
+        elif overlap is True:
             use, reason = True, "overlap=True"
-        elif for_weight:
-            use, reason = False, "overlap='auto' leaves it to XLA to send weights early"
         elif chip is None:
-            use, reason = False, "overlap='auto' has no chip and sizes to model"
+            reason = "overlap='auto' has no chip and sizes to model"
+        elif for_weight and chip.platform != "tpu":
+            reason = "on a GPU, overlap='auto' leaves it to XLA to send weights early"
         elif chip.node and devices > chip.node:
-            use, reason = False, f"a ring of {devices} would leave a node of {chip.node}"
+            reason = f"a ring of {devices} would leave a node of {chip.node}"
         else:
             use = times[1] < (1 - MARGIN) * times[0]
             whole, ringed = (f"{time * 1e3:.3g} ms" for time in times)
             reason = f"{chip.name} is modelled at {ringed} with rings and {whole} without"
         return Choice(arrays, use, reason, *times)
+
+    def _seconds(self, chip: Chip, work: Work, devices: int) -> tuple[float, ...]:
+        """Without the ring and with it."""
+        dtype, whole = self.call.dtype, 0.0
+        for resharding, block, sent_as, runs in work.traffic:
+            for step in resharding.steps:
+                count = self.call.mesh_sizes.count(step.axes)
+                if step.kind != "slice":
+                    sent = math.prod(block) * sent_as.itemsize
+                    whole += runs * collective_seconds(chip, step.kind, sent, count)
+                block = step.result(block, count)
+        uncut = cut = 0.0
+        for sizes, dim in work.matmuls:
+            whole += work.runs * (alone := matmul_seconds(chip, sizes, dtype))
+            if dim is not None:
+                piece = tuple(size // devices if i == dim else size for i, size in enumerate(sizes))
+                accumulated = 8 * sizes[0] * sizes[2] * (dim == 1)  # Read and written, in f32.
+                uncut += alone
+                cut += devices * matmul_seconds(chip, piece, dtype, accumulated)
+        operand, term = (work.block * t.itemsize for t in (dtype, self.call.reduce_dtype))
+        transfer = work.gathers * collective_seconds(chip, "all-gather", operand, devices)
+        transfer += work.sums * collective_seconds(chip, "all-gather", term, devices)
+        additions = work.sums * 3 * devices * term / chip.bandwidth  # Two reads and a write.
+        return whole, whole + work.runs * (max(cut, transfer) + additions - uncut - transfer)

@@ -6,21 +6,49 @@ from typing import Any
 
 import jax.numpy as jnp
 
-from ..chips import Chip
-from ..ops.arguments import Overlap, Save, Shaped, Types
+from ..kernels.hardware import Chip
+from ..ops.arguments import Shaped
+from ..ops.call import Arrays, prepare
+from ..ops.cost_model import collective_seconds, matmul_seconds
 from ..ops.gemm_arrays import GemmArrays
-from ..ops.gemm_schedule import GemmJob
 from ..ops.mlp_arrays import MlpArrays
-from ..ops.mlp_schedule import MlpJob
-from ..ops.overlap import Setting
-from ..ops.tally import PHASES, Seconds, seconds
-from ..sharding.layouts import MeshSizes, read_spec
-from ..sharding.planner import plan_gemm
+from ..ops.options import Options
+from ..sharding.layouts import read_spec
 from ..specs import GemmSpecs, MlpSpecs
 from ..tables import format_bytes, format_table, printable
 from .blocks import Blocks
-from .footprint import Footprint, gemm_footprint, mlp_footprint
-from .plans import Plan
+from .footprint import Footprint, footprint
+from .plans import Plan, abstract_mesh
+from .tracing import Phase, Trace, trace
+
+
+@dataclasses.dataclass(frozen=True)
+class Seconds:
+    """Modelled time: in matmuls, and in traffic that nothing runs beside."""
+
+    compute: float
+    exposed: float
+
+    @classmethod
+    def of(cls, traced: Trace, phase: Phase, chip: Chip) -> "Seconds":
+        compute = whole = on_rings = 0.0
+        for (_, problem), runs in traced.multiplied(phase):
+            m, k, n = problem.sizes
+            # The model counts one `[M, N]` result already.
+            arrays = problem.bytes_per_element(problem.aux_inputs + problem.out_types)
+            more = m * n * (arrays - problem.accumulators * problem.dtype.itemsize)
+            sizes = m, k, n * problem.accumulators
+            compute += runs * matmul_seconds(chip, sizes, problem.dtype, more)
+        for sent, runs in traced.sent(phase):
+            devices = traced.call.mesh_sizes.count(sent.axes)
+            seconds = runs * collective_seconds(chip, sent.kind, sent.operand_bytes, devices)
+            on_rings += seconds * sent.on_ring
+            whole += seconds * (not sent.on_ring)
+        return cls(compute, whole + max(on_rings - compute, 0))
+
+    @property
+    def total(self) -> float:
+        return self.compute + self.exposed
 
 
 @dataclasses.dataclass(frozen=True)
@@ -123,41 +151,31 @@ def explain(
     model: ModelSizes,
     tokens: tuple[int, int],
     chip: Chip,
-    *,
-    dtype: jnp.dtype,
-    overlap: Overlap,
-    save: Save,
-    chunks: int,
+    options: Options,
 ) -> Explanation:
     """`tokens` is the batch and the sequence. A GEMM is `[B, S, D] @ [D, F]`."""
-    sizes, types = MeshSizes(tuple(mesh.items())), Types.parse(dtype, None, None)
-    setting = Setting.on_chip(chip, sizes, overlap)
     lengths = {"B": tokens[0], "S": tokens[1], "D": model.width, "F": model.hidden, "2": 2}
 
     def array(dims: str) -> Any:
-        return Shaped(tuple(lengths[dim] for dim in dims), dtype)
+        return Shaped(tuple(lengths[dim] for dim in dims), jnp.dtype(options.dtype))
 
+    arrays: Arrays
     if isinstance(specs, MlpSpecs):
         fused = model.gated and len(specs.wi) != 2
         dims = {"x": "BSD", "wi": "D2F" if fused else "DF", "hidden": "BSF", "wo": "FD"}
         wi = (array("DF"),) * 2 if model.gated and not fused else array(dims["wi"])
         arrays = MlpArrays.parse(array("BSD"), wi, array("FD"), None, None, None)
-        mlp = MlpJob(arrays.plan(specs, sizes), arrays, types, setting)
-        schedule, choices = mlp.schedule(save, chunks)
-        tallies, memory = mlp.tally(schedule), mlp_footprint(mlp, schedule)
     else:
         dims = {"x": "BSD", "w": "DF", "out": "BSF"}
-        operands = GemmArrays.parse(array("BSD"), array("DF"), None, 1)
-        moves = plan_gemm(specs, sizes, operands.x.shape, operands.w.shape, 1)
-        gemm = GemmJob(moves, operands, 1, types, setting)
-        products, choices = gemm.schedule(chunks)
-        tallies, memory = gemm.tally(products), gemm_footprint(gemm, products)
+        arrays = GemmArrays.parse(array("BSD"), array("DF"), None, 1)
+    call = prepare(arrays, specs, abstract_mesh(mesh, chip.name), options)
+    traced = trace(call, arrays)
 
     blocks = []
     for name, letters in dims.items():
         shape = array(letters).shape
-        layout = read_spec(name, getattr(specs, name), shape, sizes, [])
+        layout = read_spec(name, getattr(specs, name), shape, call.mesh_sizes, [])
         blocks.append(Blocks(name, tuple(letters), shape, layout, mesh))
-    times = {str(p): seconds([tally for tally in tallies if tally.phase == p]) for p in PHASES}
-    plan = Plan.of(tallies, choices)
-    return Explanation(specs, mesh, model, chip, dtype.name, plan, memory, times, blocks)
+    times = {str(phase): Seconds.of(traced, phase, chip) for phase in traced.events}
+    plan, memory = Plan.of(traced), footprint(traced)
+    return Explanation(specs, mesh, model, chip, call.dtype.name, plan, memory, times, blocks)

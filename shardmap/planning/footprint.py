@@ -3,9 +3,12 @@
 import dataclasses
 import math
 
-from ..ops.gemm_schedule import GemmJob, GemmSchedule
-from ..ops.mlp_schedule import MlpJob, MlpSchedule
-from ..sharding.layouts import Layout, flat
+from ..ops.gemm_arrays import GemmArrays
+from ..ops.gemm_schedule import GemmCall
+from ..ops.mlp_arrays import MlpArrays
+from ..ops.mlp_schedule import MlpCall, MlpSchedule, MlpSizes
+from ..sharding.layouts import flat
+from .tracing import Trace
 
 
 @dataclasses.dataclass(frozen=True)
@@ -26,36 +29,39 @@ class Footprint:
         return layers * (2 * self.weights + self.kept) + self.working
 
 
-def mlp_footprint(job: MlpJob, schedule: MlpSchedule) -> Footprint:
-    size, plan = job.types.compute.itemsize, job.plan
-    (t, d, f), parts, x = job.block(schedule), job.wi[1], math.prod(job.x)
-    blocks = schedule.blocks * schedule.chunks.count
-    whole = d * job.wi[2]
-    stored = parts * whole // _shards(job, plan.wi.stored) + whole // _shards(job, plan.wo.stored)
+def footprint(traced: Trace) -> Footprint:
+    if isinstance(traced.arrays, GemmArrays):
+        return _of_gemm(traced.call, traced.arrays, traced.schedule.chunks.count)
+    assert isinstance(traced.schedule, MlpSchedule)
+    return _of_mlp(traced.call, traced.arrays, traced.schedule)
+
+
+def _of_mlp(call: MlpCall, arrays: MlpArrays, schedule: MlpSchedule) -> Footprint:
+    size, plan, sizes = call.dtype.itemsize, call.plan, MlpSizes(call, arrays)
+    (t, d, f), parts, x = sizes.matmul, sizes.parts, math.prod(sizes.whole_x)
+    t, blocks = t // schedule.blocks, schedule.blocks * schedule.chunks.count
+    wi, wo = (
+        math.prod(arrays.wo.shape) // call.mesh_sizes.count(flat(weight.stored))
+        for weight in (plan.wi, plan.wo)
+    )
     used = (parts + 1) * d * f
-    gathered = (parts * plan.wi.fetch.travels + plan.wo.fetch.travels) * d * f
+    gathered = (parts * plan.wi.gather.travels + plan.wo.gather.travels) * d * f
     preact = t * parts * f
-    # dy and dx, a block of those and of x, and its hidden value and the pre-activations' gradient.
-    tokens = 2 * x + 3 * t * d * bool(plan.x.fetch.travels or blocks > 1) + t * f + preact
-    tokens += preact * (schedule.save == "nothing")
+    # dy and dx, a block of those and of x, and its hidden value. The pre-activations' gradient
+    # takes their place.
+    tokens = 2 * x + 3 * t * d * bool(plan.x.gather.travels or blocks > 1) + t * f
+    tokens += preact * (call.options.save == "nothing")
     sums = used * 4 if blocks > 1 else gathered * size
-    kept = x + preact * blocks * (schedule.save == "preact")
-    return Footprint(stored * size, kept * size, (gathered + tokens) * size + sums)
+    kept = x + preact * blocks * (call.options.save == "preact")
+    return Footprint((parts * wi + wo) * size, kept * size, (gathered + tokens) * size + sums)
 
 
-def gemm_footprint(job: GemmJob, schedule: GemmSchedule) -> Footprint:
-    size, plan, chunks = job.types.compute.itemsize, job.plan, schedule.chunks.count
-    x, w = job.arrays.x.shape, job.arrays.w.shape
-    shapes = x, w, x[: -job.contract] + w[job.contract :]
-    routes = list(zip(map(math.prod, shapes), (plan.x, plan.w, plan.out), strict=True))
-    stored = [whole // _shards(job, route.stored) for whole, route in routes]
-    used = [
-        whole // _shards(job, route.settle.source) * route.fetch.travels for whole, route in routes
-    ]
+def _of_gemm(call: GemmCall, arrays: GemmArrays, chunks: int) -> Footprint:
+    size, plan, count = call.dtype.itemsize, call.plan, call.mesh_sizes.count
+    shapes = arrays.x.shape, arrays.w.shape, arrays.out_shape
+    each = list(zip(map(math.prod, shapes), (plan.x, plan.w, plan.out), strict=True))
+    stored = [whole // count(flat(array.stored)) for whole, array in each]
+    used = [whole // count(flat(array.used)) * array.gather.travels for whole, array in each]
     tokens = stored[0] + stored[2] + (2 * used[0] + used[2]) // chunks
     sums = max(used[1], stored[1]) * 4 if chunks > 1 else used[1] * size
     return Footprint(stored[1] * size, stored[0] * size, (used[1] + tokens) * size + sums)
-
-
-def _shards(job: MlpJob | GemmJob, layout: Layout) -> int:
-    return job.setting.mesh.count(flat(layout))

@@ -1,43 +1,119 @@
-"""`plan`: the collectives that `mlp` or `gemm` will run, as data and as a table."""
+"""`plan`: the collectives and matmuls that `mlp` or `gemm` will run, as data and as a table."""
 
 import dataclasses
-import math
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
+from jax.sharding import AbstractMesh
 from jax.typing import DTypeLike
 
-from ..chips import chip_named
 from ..comm import meshes
-from ..ops.arguments import Overlap, Save, Shaped, Types, check_overlap, check_save, parse_chunks
+from ..kernels.activations import ActivationLike
+from ..kernels.dispatch import describe
+from ..kernels.hardware import chip_named
+from ..ops.arguments import Shaped
+from ..ops.call import Arrays, prepare
 from ..ops.gemm_arrays import GemmArrays
-from ..ops.gemm_schedule import GemmJob
 from ..ops.mlp_arrays import MlpArrays
-from ..ops.mlp_schedule import MlpJob
-from ..ops.overlap import Choice, Setting
-from ..ops.tally import Collective, Tally
-from ..sharding.layouts import MeshSizes
-from ..sharding.planner import plan_gemm
+from ..ops.options import Options, Overlap, Save
+from ..ops.overlap import Choice
+from ..sharding.traffic import bytes_sent
 from ..specs import GemmSpecs, MlpSpecs, SpecError
 from ..tables import format_bytes, format_table, printable
+from .tracing import Phase, Trace, trace
+
+# An MLP's collectives are listed in this order, and a GEMM's in that, wherever each is traced.
+_MLP_ORDER = "hidden_mask wi wo bi dy x y dx dwi dwo dbi dbo".split()  # noqa: SIM905
+_GEMM_ORDER = {"forward": ["x", "w", "y"], "backward": ["dy", "w", "dx", "x", "dw", "dbias"]}
+
+
+@dataclasses.dataclass(frozen=True)
+class Collective:
+    """One collective.
+
+    Attributes:
+        phase: `"forward"` or `"backward"`.
+        array: what travels, such as `"x"`, or `"dwi"` for the gradient of `wi`.
+            `"dy, x"` is both, stacked on a ring.
+        kind: `"all-gather"`, `"reduce-scatter"`, `"all-reduce"` or `"collective-permute"`.
+        axes: the mesh axes, from major to minor.
+        dtype: the type in which it travels.
+        shape: one device's operand, or None if `plan` was given no arrays.
+        bytes: what one device sends on a ring, over all runs, or None likewise.
+        runs: how often it runs: once for each chunk, for each of a `(gate, up)` pair, and for each
+            step and direction of a ring.
+    """
+
+    phase: Phase
+    array: str
+    kind: str
+    axes: tuple[str, ...]
+    dtype: str
+    shape: tuple[int, ...] | None
+    bytes: int | None
+    runs: int = 1
+
+
+@dataclasses.dataclass(frozen=True)
+class Product:
+    """One local matmul, and what runs it.
+
+    Attributes:
+        phase: `"forward"` or `"backward"`.
+        array: what it makes, such as `"hidden"` or `"dwi"`.
+        operation: its name in a tuning file.
+        shape: its M, K and N.
+        backend: such as `"xla"` or `"pallas_gpu"`.
+        tiles: the kernel's, as a frozen dataclass, or None for XLA.
+        reason: why that backend, or why `"auto"` passed a kernel over.
+        runs: how often it runs.
+    """
+
+    phase: Phase
+    array: str
+    operation: str
+    shape: tuple[int, ...]
+    backend: str
+    tiles: Any
+    reason: str
+    runs: int = 1
 
 
 @dataclasses.dataclass(frozen=True)
 class Plan:
     """The collectives of one forward and backward pass. Prints as a table.
 
-    `overlap` says, for the arrays that could travel on rings, whether they do and why.
+    `overlap` says, for the arrays that could travel on rings, whether they do and why. `products`
+    is empty if `plan` was given no arrays.
     """
 
     collectives: tuple[Collective, ...]
     overlap: tuple[Choice, ...] = ()
+    products: tuple[Product, ...] = ()
 
     @classmethod
-    def of(cls, tallies: list[Tally], choices: list[Choice]) -> "Plan":
-        return cls(tuple(c for tally in tallies for c in tally.collectives), tuple(choices))
+    def of(cls, traced: Trace) -> "Plan":
+        collectives, products, call = [], [], traced.call
+        for phase in traced.events:
+            order = _MLP_ORDER if isinstance(traced.arrays, MlpArrays) else _GEMM_ORDER[phase]
+            by_array = sorted(
+                traced.sent(phase), key=lambda s: order.index(s[0].array.split(",")[0])
+            )
+            for sent, runs in by_array:
+                total = runs * bytes_sent(
+                    sent.kind, sent.operand_bytes, call.mesh_sizes.count(sent.axes)
+                )
+                collectives.append(Collective(phase, *sent[:5], total, runs))
+            for (array, problem), runs in traced.multiplied(phase):
+                named = problem.spec.operation, tuple(problem.sizes)
+                products.append(
+                    Product(phase, array, *named, *call.dispatcher.choose(problem), runs)
+                )
+        choices = traced.schedule.choices if products else ()
+        return cls(tuple(collectives), choices, _merged(products))
 
     def __iter__(self) -> Iterator[Collective]:
         return iter(self.collectives)
@@ -57,19 +133,44 @@ class Plan:
         return sum(sizes) if len(sizes) == len(self.collectives) else None
 
     def __str__(self) -> str:
+        sections = (
+            [self._products(), self._collectives()] if self.products else [self._collectives()]
+        )
+        return "\n".join(["\n\n".join(sections), *(printable(str(c)) for c in self.overlap)])
+
+    def _products(self) -> str:
+        table = [["pass", "array", "matmul", "M x K x N", "backend", "why"]]
+        for p in self.products:
+            runs_on = f"{p.backend} {describe(p.tiles)}".strip()
+            shape = "x".join(map(str, p.shape))
+            table.append([p.phase, p.array, _times(p.runs, p.operation), shape, runs_on, p.reason])
+        return format_table(table)
+
+    def _collectives(self) -> str:
         if not self.collectives:
             return "No collectives."
         table = [["pass", "array", "collective", "axes", "operand", "sent per device"]]
         for c in self:
             operand = c.dtype + ("" if c.shape is None else str(list(c.shape)))
             sent = "" if c.bytes is None else format_bytes(c.bytes)
-            kind = c.kind if c.runs == 1 else f"{c.runs} x {c.kind}"
-            table.append([c.phase, c.array, kind, ", ".join(map(str, c.axes)), operand, sent])
+            axes = ", ".join(map(str, c.axes))
+            table.append([c.phase, c.array, _times(c.runs, c.kind), axes, operand, sent])
         if self.bytes is None:
-            text = format_table([row[:-1] for row in table])
-        else:
-            text = format_table([*table, ["total", *[""] * 4, format_bytes(self.bytes)]], right=1)
-        return "\n".join([text, *(printable(str(choice)) for choice in self.overlap)])
+            return format_table([row[:-1] for row in table])
+        return format_table([*table, ["total", *[""] * 4, format_bytes(self.bytes)]], right=1)
+
+
+def _times(runs: int, what: str) -> str:
+    return what if runs == 1 else f"{runs} x {what}"
+
+
+def _merged(products: list[Product]) -> tuple[Product, ...]:
+    """A sum's first, middle and last terms differ only in ways that a plan does not show."""
+    runs: dict[Product, int] = {}
+    for product in products:
+        one = dataclasses.replace(product, runs=1)
+        runs[one] = runs.get(one, 0) + product.runs
+    return tuple(dataclasses.replace(one, runs=count) for one, count in runs.items())
 
 
 def plan(
@@ -84,74 +185,67 @@ def plan(
     bo: Any = None,
     bias: Any = None,
     hidden_mask: Any = None,
+    activation: ActivationLike = "silu",
     contract: int = 1,
     dtype: DTypeLike | None = None,
     reduce_dtype: DTypeLike | None = None,
+    precision: lax.PrecisionLike = None,
+    backend: str = "auto",
+    interpret: bool = False,
     overlap: Overlap = "auto",
     save: Save = "preact",
     chunks: int = 1,
     chip: str | None = None,
 ) -> Plan:
-    """The collectives that `mlp` or `gemm` runs under `specs`. Needs no devices.
+    """The collectives and matmuls that `mlp` or `gemm` runs under `specs`. Needs no devices.
 
     Pass the arrays as to that function: `plan(specs, mesh, x, wi, wo)` or
     `plan(specs, mesh, x, w)`. Each may be a `jax.ShapeDtypeStruct` or a bare shape, which counts
     as bfloat16. With no arrays, the ranks are read from the specs and no sizes are given.
 
     `mesh` may also be a mapping from axis names to sizes. `chip`, such as `"h100"` or `"v5p"`,
-    stands in for the mesh's devices in the choice of rings. The rest is as for `mlp` and `gemm`.
+    stands in for the mesh's devices in the choice of rings and backends. The rest is as for `mlp`
+    and `gemm`.
     """
     if not isinstance(specs, MlpSpecs | GemmSpecs):
         raise SpecError(f"specs is {specs!r}. Pass a shardmap.MlpSpecs or shardmap.GemmSpecs.")
-    check_overlap(overlap)
-    check_save(save)
-    chunks = parse_chunks(chunks)
-    if isinstance(mesh, Mapping):
-        sizes, device = MeshSizes(tuple(mesh.items())), None
-    else:
-        mesh = meshes.find_mesh(mesh)
-        meshes.resolve_specs(specs, type(specs), mesh, ())
-        sizes, device = meshes.sizes_of(mesh), None if mesh.empty else meshes.device_of(mesh)
+    of_mlp = {"wo": wo, "bi": bi, "bo": bo, "hidden_mask": hidden_mask}
     is_mlp = isinstance(specs, MlpSpecs)
-    foreign = (
-        {"w": w, "bias": bias}
-        if is_mlp
-        else {"wo": wo, "bi": bi, "bo": bo, "hidden_mask": hidden_mask}
-    )
-    for name, value in foreign.items():
+    for name, value in ({"w": w, "bias": bias} if is_mlp else of_mlp).items():
         if value is not None:
             raise TypeError(
                 f"{name} is given, but specs is a {type(specs).__name__}. Leave it out."
             )
-
-    given = (x, wi, wo, bi, bo, hidden_mask) if is_mlp else (x, wi if w is None else w, bias)
+    options = Options.among(locals())
+    mesh = abstract_mesh(mesh, chip)
+    given = [x, wi, *of_mlp.values()] if is_mlp else [x, wi if w is None else w, bias]
     sized = any(value is not None for value in given)
-    arrays = list(map(_stand_in, given)) if sized else _any_arrays(specs, sizes, contract, chunks)
-    x_type = getattr(arrays[0], "dtype", jnp.bfloat16)
-    types = Types.parse(jax.dtypes.canonicalize_dtype(x_type), dtype, reduce_dtype)
-    if chip is None:
-        setting = Setting.on(device, sizes, overlap, ())
-    else:
-        setting = Setting.on_chip(chip_named(chip), sizes, overlap)
     if not sized:
-        setting = dataclasses.replace(setting, chip=None)
-
-    if isinstance(specs, MlpSpecs):
-        mlp_arrays = MlpArrays.parse(*arrays)
-        mlp = MlpJob(mlp_arrays.plan(specs, sizes), mlp_arrays, types, setting)
-        mlp_schedule, choices = mlp.schedule(save, chunks)
-        found = Plan.of(mlp.tally(mlp_schedule), choices)
-    else:
-        gemm_arrays = GemmArrays.parse(arrays[0], arrays[1], arrays[2], contract)
-        moves = plan_gemm(specs, sizes, gemm_arrays.x.shape, gemm_arrays.w.shape, contract)
-        gemm = GemmJob(moves, gemm_arrays, contract, types, setting)
-        gemm_schedule, choices = gemm.schedule(chunks)
-        found = Plan.of(gemm.tally(gemm_schedule), choices)
-    if 0 in arrays[0].shape:
-        return Plan(())
+        options = options.resolved(jnp.bfloat16)
+        given = _any_shapes(specs, 4 * options.chunks * max(mesh.size, 1), contract)
+    given = list(map(_stand_in, given))
+    arrays: Arrays = MlpArrays.parse(*given) if is_mlp else GemmArrays.parse(*given, contract)  # type: ignore[call-arg]
+    call = prepare(arrays, specs, mesh, options, activation)
     if sized:
-        return found
+        return Plan.of(trace(call, arrays))
+    # Made-up sizes say nothing of the time that anything takes.
+    found = Plan.of(trace(dataclasses.replace(call, modelled=False), arrays))
     return Plan(tuple(dataclasses.replace(c, shape=None, bytes=None) for c in found), found.overlap)
+
+
+def abstract_mesh(
+    mesh: meshes.AnyMesh | Mapping[str, int] | None, chip: str | None
+) -> AbstractMesh:
+    if isinstance(mesh, Mapping):
+        found = AbstractMesh(tuple(mesh.values()), tuple(mesh))
+    else:
+        found = meshes.find_mesh(mesh).abstract_mesh
+    if chip is None:
+        return found
+    device = chip_named(chip).device.abstract
+    return AbstractMesh(
+        found.axis_sizes, found.axis_names, found.axis_types, abstract_device=device
+    )
 
 
 def _stand_in(value: Any) -> Any:
@@ -163,17 +257,11 @@ def _stand_in(value: Any) -> Any:
     return Shaped(tuple(value.shape), jnp.dtype(value.dtype)) if hasattr(value, "shape") else value
 
 
-def _any_arrays(
-    specs: MlpSpecs | GemmSpecs, mesh: MeshSizes, contract: int, chunks: int
-) -> list[Any]:
-    """Of the ranks that the specs show, and of sizes that every split divides."""
-    size = 4 * chunks * math.prod(size for _, size in mesh.sizes)
-    shapes: list[tuple[int, ...] | None]
+def _any_shapes(specs: MlpSpecs | GemmSpecs, size: int, contract: int) -> list[Any]:
+    """Of the ranks that the specs show. Every split divides `size`."""
     if isinstance(specs, MlpSpecs):
         wi = (size, 2, size) if len(specs.wi) > 2 else (size, size)
-        shapes = [(size,) * max(len(specs.x), len(specs.hidden), 2), wi, (size, size), *[None] * 3]
-    else:
-        features = max(len(specs.w) - contract, 1)
-        tokens = max(len(specs.x) - contract, len(specs.out) - features, 1)
-        shapes = [(size,) * (tokens + contract), (size,) * (contract + features), None]
-    return list(map(_stand_in, shapes))
+        return [(size,) * max(len(specs.x), len(specs.hidden), 2), wi, (size, size), *[None] * 3]
+    features = max(len(specs.w) - contract, 1)
+    tokens = max(len(specs.x) - contract, len(specs.out) - features, 1)
+    return [(size,) * (tokens + contract), (size,) * (contract + features), None]

@@ -1,4 +1,4 @@
-"""From specs, shapes and axis sizes to moves. Pure: no arrays, no devices, no special axis names.
+"""From specs, shapes and axis sizes to reshardings. No axis name is special.
 
 docs/layouts.md states the rules.
 """
@@ -7,50 +7,55 @@ import dataclasses
 
 from ..specs import GemmSpecs, MlpSpecs, SpecError, make_spec
 from .layouts import Axes, Layout, MeshSizes, Shape, flat, only, read_spec, without
-from .resharding import Move, move, stride
+from .resharding import Resharding, plan_resharding, plan_strided
 
 
 @dataclasses.dataclass(frozen=True)
-class Route:
+class OperandPlan:
     """How one array meets the products.
 
     Attributes:
         stored: its layout outside.
-        fetch: from there to the products' layout. For an output, its gradient goes this way.
-        settle: the way back, for an output or an argument's gradient, with its sum.
+        gather: from there to the products' layout. For an output, its gradient goes this way.
+        reduce: the way back, for an output or an argument's gradient, with its sum.
     """
 
     stored: Layout
-    fetch: Move
-    settle: Move
+    gather: Resharding
+    reduce: Resharding
 
-    def as_weight(self, columns_from: int) -> "Route":
-        fetch, settle = (
-            dataclasses.replace(m, columns_from=columns_from) for m in (self.fetch, self.settle)
+    @property
+    def used(self) -> Layout:
+        """Its layout in the products."""
+        return self.reduce.source
+
+    def as_weight(self, columns_from: int) -> "OperandPlan":
+        gather, reduce = (
+            dataclasses.replace(m, columns_from=columns_from) for m in (self.gather, self.reduce)
         )
-        return Route(self.stored, fetch, settle)
+        return OperandPlan(self.stored, gather, reduce)
 
 
 @dataclasses.dataclass(frozen=True)
 class MlpPlan:
-    """`x`, `wi` and `bi` move as `[T, D]`, `[D, P, F]` and `[P, F]`, however they come."""
+    """`x` travels as `[T, D]`. `wi` and `bi` are planned for the gate alone: `[D, F]` and `[F]`."""
 
-    x: Route  # The output's too.
-    wi: Route
-    wo: Route
-    bi: Route
-    bo: Route
+    x: OperandPlan  # The output's too.
+    wi: OperandPlan
+    wo: OperandPlan
+    bi: OperandPlan
+    bo: OperandPlan
     hidden: Layout
     gathered: Layout  # The tensor axes on each token dimension of x.
-    mask: Move
+    mask: Resharding
 
 
 @dataclasses.dataclass(frozen=True)
 class GemmPlan:
-    x: Route
-    w: Route
-    out: Route
-    bias: Route
+    x: OperandPlan
+    w: OperandPlan
+    out: OperandPlan
+    bias: OperandPlan
 
 
 def plan_mlp(
@@ -63,7 +68,7 @@ def plan_mlp(
     """`wi_shape` has the rank of `specs.wi`, and `mask_shape` the rank of x."""
     x, wi, wo, hidden = _read_mlp(specs, mesh, x_shape, wi_shape)
     tokens, tensor = hidden[:-1], hidden[-1]
-    wi = (wi[0], (), wi[-1])
+    wi = (wi[0], wi[-1])
 
     # Tokens do not mix, so their order is free. x is gathered as a matrix, one device's rows after
     # another's, which takes no transpose, and the scatter of the output puts them back.
@@ -81,14 +86,14 @@ def plan_mlp(
     split = [size != 1 for size in mask_shape or (1,) * len(x)]
     mask = tuple(axes if is_split else () for axes, is_split in zip(hidden, split, strict=True))
     return MlpPlan(
-        x=_route(x, (flat(tokens), ()), tensor, x_as_matrix),
-        wi=_route(wi, ((), (), f), flat(tokens), (wi[0], (), f_of_wi)).as_weight(1),
-        wo=_route(wo, (f, ()), flat(tokens), (f_of_wo, wo[1])),
-        bi=_route(wi[1:], ((), f), flat(tokens), ((), f_of_wi)),
-        bo=_route(x[-1:], x[-1:], flat(x[:-1])),
+        x=_operand(x, (flat(tokens), ()), tensor, x_as_matrix),
+        wi=_operand(wi, ((), f), flat(tokens), (wi[0], f_of_wi)),
+        wo=_operand(wo, (f, ()), flat(tokens), (f_of_wo, wo[1])),
+        bi=_operand(wi[1:], (f,), flat(tokens), (f_of_wi,)),
+        bo=_operand(x[-1:], x[-1:], flat(x[:-1])),
         hidden=hidden,
         gathered=gathered,
-        mask=stride(mask, (*x[:-1], columns)),
+        mask=plan_strided(mask, (*x[:-1], columns)),
     )
 
 
@@ -112,16 +117,18 @@ def plan_gemm(
     n = tuple(without(axes, flat(k)) for axes in out[first_feature:])
     tokens = tuple(without(axes, flat(n)) for axes in x[:first_feature])
     return GemmPlan(
-        x=_route(x, tokens + k, flat(n)),
-        w=_route(w, k + n, flat(tokens)).as_weight(contract),
-        out=_route(out, tokens + n, flat(k)),
-        bias=_route(out[first_feature:], out[first_feature:], flat(out[:first_feature])),
+        x=_operand(x, tokens + k, flat(n)),
+        w=_operand(w, k + n, flat(tokens)).as_weight(contract),
+        out=_operand(out, tokens + n, flat(k)),
+        bias=_operand(out[first_feature:], out[first_feature:], flat(out[:first_feature])),
     )
 
 
-def _route(stored: Layout, used: Layout, summed: Axes, as_if: Layout | None = None) -> Route:
+def _operand(
+    stored: Layout, used: Layout, summed: Axes, as_if: Layout | None = None
+) -> OperandPlan:
     start = stored if as_if is None else as_if
-    return Route(stored, move(start, used), move(used, start, summed))
+    return OperandPlan(stored, plan_resharding(start, used), plan_resharding(used, start, summed))
 
 
 def _read_mlp(specs: MlpSpecs, mesh: MeshSizes, x_shape: Shape, wi_shape: Shape) -> list[Layout]:

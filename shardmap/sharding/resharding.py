@@ -25,12 +25,21 @@ class Step:
     dim: int = 0
     order: Axes = ()
 
+    def result(self, block: tuple[int, ...], devices: int) -> tuple[int, ...]:
+        """The shape of one device's block after this step over that many devices."""
+        if self.kind in ("all-reduce", "collective-permute"):
+            return block
+        size = (
+            block[self.dim] * devices if self.kind == "all-gather" else block[self.dim] // devices
+        )
+        return (*block[: self.dim], size, *block[self.dim + 1 :])
+
 
 @dataclasses.dataclass(frozen=True)
-class Move:
+class Resharding:
     """The steps for an array that starts in `source`.
 
-    `columns_from` is set for a weight: its dimensions from there on are a product's columns.
+    `columns_from` is set for a GEMM's weight: its dimensions from there on are a product's columns.
     """
 
     source: Layout
@@ -41,15 +50,21 @@ class Move:
     def travels(self) -> bool:
         return any(step.kind != "slice" for step in self.steps)
 
-    def without_first(self, count: int = 1) -> "Move":
+    def stacked(self) -> "Resharding":
+        """For an array that has a gate/up axis before its last one."""
+        last = len(self.source) - 1
+        steps = (dataclasses.replace(s, dim=s.dim + (s.dim == last)) for s in self.steps)
+        return Resharding((*self.source[:last], (), self.source[last]), tuple(steps))
+
+    def without_first(self, count: int = 1) -> "Resharding":
         """The steps that are left when a ring stands in for the first ones."""
         return dataclasses.replace(self, steps=self.steps[count:])
 
-    def without_last(self) -> "Move":
+    def without_last(self) -> "Resharding":
         return dataclasses.replace(self, steps=self.steps[:-1])
 
 
-def move(source: Layout, target: Layout, summed: Axes = ()) -> Move:
+def plan_resharding(source: Layout, target: Layout, summed: Axes = ()) -> Resharding:
     """From `source`, where each device along `summed` holds one term of a sum, to `target`."""
     before, after, start, end = [], [], [], []
     for dim, (have, want) in enumerate(zip(source, target, strict=True)):
@@ -65,7 +80,7 @@ def move(source: Layout, target: Layout, summed: Axes = ()) -> Move:
             after.append(Step("collective-permute", last, dim, new))
         start.append(have[:common] + first)
         end.append(want[:common] + last)
-    return Move(source, (*before, *_gather_and_split(start, end, summed), *after))
+    return Resharding(source, (*before, *_gather_and_split(start, end, summed), *after))
 
 
 def _gather_and_split(layout: list[Axes], target: list[Axes], summed: Axes) -> list[Step]:
@@ -101,7 +116,7 @@ def _next_split(layout: list[Axes], target: list[Axes], summed: Axes) -> Step | 
     return None
 
 
-def stride(source: Layout, counted_in: Layout) -> Move:
+def plan_strided(source: Layout, counted_in: Layout) -> Resharding:
     """From contiguous blocks to the strided ones that a gather of major axes leaves.
 
     Each dimension of `counted_in` holds that dimension's axes in `source`, among others. Each
@@ -112,7 +127,7 @@ def stride(source: Layout, counted_in: Layout) -> Move:
         common = _common(have, order)
         if rest := have[common:]:
             steps += [Step("all-gather", rest, dim), Step("slice", rest, dim, order[common:])]
-    return Move(source, tuple(steps))
+    return Resharding(source, tuple(steps))
 
 
 def _common(a: Axes, b: Axes) -> int:

@@ -1,15 +1,19 @@
-"""The gated MLP and its gradients in NumPy float64, to check results against.
+"""The MLP, its matmuls and their gradients in NumPy float64, to check results against.
 
 It shares no code with the backends: activations are written again, and differentiated numerically.
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 type Matrix = NDArray[np.float64]
+type Outputs = tuple[tuple[Matrix, ...], ...]
+
+_ALL = slice(None)
 
 # The relative error (Frobenius) that each type must stay within.
 TOLERANCE = {"float32": 2e-5, "bfloat16": 1.5e-2, "float16": 3e-3}
@@ -26,17 +30,53 @@ _ACTIVATIONS: dict[str, Callable[[Matrix], Matrix]] = {
 
 
 def mlp_and_gradients(activation: str, *arrays: ArrayLike) -> tuple[Matrix, ...]:
-    """`(x, wi, wo, dy)` to `(y, dx, dwi, dwo)`, with `wi` as `[D, 2, F]`."""
-    x, wi, wo, dy = (np.asarray(array, np.float64) for array in arrays)
-    act, step, shape = _ACTIVATIONS[activation], 1e-6, x.shape
-    x, dy = x.reshape(-1, shape[-1]), dy.reshape(-1, shape[-1])
-    gate, up, dhidden = x @ wi[:, 0], x @ wi[:, 1], dy @ wo.T
-    hidden = act(gate) * up
-    dgate = dhidden * up * (act(gate + step) - act(gate - step)) / (2 * step)
-    dup = dhidden * act(gate)
-    dx = dgate @ wi[:, 0].T + dup @ wi[:, 1].T
-    dwi = np.stack([x.T @ dgate, x.T @ dup], axis=1)
-    return (hidden @ wo).reshape(shape), dx.reshape(shape), dwi, hidden.T @ dy
+    """`(x, wi, wo, target)` to `(y, dx, dwi, dwo)`, for the loss `sum((y - target)**2) / 2`."""
+    x, wi, wo, target = map(_wide, arrays)
+    shape, x = x.shape, x.reshape(-1, x.shape[-1])
+    (hidden,), preact = gate_up(x, [wi], activation=activation)
+    y = hidden @ wo
+    dy = y - target.reshape(y.shape)
+    (dpreact,), _ = gate_up_grad(dy, wo, preact, activation=activation)
+    dx, dwi = np.tensordot(dpreact, wi, ((1, 2), (1, 2))), np.tensordot(x, dpreact, (0, 0))
+    return y.reshape(shape), dx.reshape(shape), dwi, hidden.T @ dy
+
+
+def gate_up(
+    x: ArrayLike, wi: Sequence[ArrayLike], rows: slice = _ALL, activation: str = "silu"
+) -> Outputs:
+    """These rows of the hidden value and of the pre-activations."""
+    preact = tuple(np.tensordot(_wide(x, rows), _wide(w), 1) for w in wi)
+    gate, up = _gate_and_up(preact)
+    return (_ACTIVATIONS[activation](gate) * up,), preact
+
+
+def gate_up_grad(
+    dy: ArrayLike,
+    wo: ArrayLike,
+    preact: Sequence[ArrayLike],
+    rows: slice = _ALL,
+    activation: str = "silu",
+) -> Outputs:
+    """These rows of the pre-activations' gradient and of the hidden value."""
+    act, step, parts = _ACTIVATIONS[activation], 1e-6, [_wide(part, rows) for part in preact]
+    (gate, up), dhidden = _gate_and_up(parts), _wide(dy, rows) @ _wide(wo).T
+    grads = dhidden * up * (act(gate + step) - act(gate - step)) / (2 * step), dhidden * act(gate)
+    return (np.stack(grads, 1),) if parts[0].ndim == 3 else grads[: len(parts)], (act(gate) * up,)
+
+
+def matmul(axes: Any, a: ArrayLike, b: ArrayLike, rows: slice = _ALL) -> Outputs:
+    """These rows of `tensordot(a, b, axes)`."""
+    return ((np.tensordot(_wide(a, (_ALL, rows) if 0 in axes[0] else rows), _wide(b), axes),),)
+
+
+def _wide(array: ArrayLike, index: Any = ...) -> Matrix:
+    return np.asarray(array)[index].astype(np.float64)
+
+
+def _gate_and_up(parts: Sequence[Matrix]) -> tuple[Matrix, Any]:
+    if parts[0].ndim == 3:
+        return parts[0][:, 0], parts[0][:, 1]
+    return parts[0], parts[1] if len(parts) == 2 else 1
 
 
 def relative_error(got: ArrayLike, want: ArrayLike) -> float:

@@ -11,24 +11,26 @@ from typing import Any
 
 from jax.experimental import topologies
 
-_TPU_TOPOLOGIES = {"v5e": "v5e:2x4", "v5p": "v5p:2x2x2", "v6e": "v6e:2x4"}
-CHIPS = ("h100", *_TPU_TOPOLOGIES)
+from ..kernels import hardware
+
+CHIPS = ("h100", *(name for name, chip in hardware.CHIPS.items() if chip.topology))
+_CHIP = hardware.CHIPS["h100"]
 
 # The limits of an H100 SXM, as an XLA GpuTargetConfigProto.
-_H100 = """
+_H100 = f"""
 platform_name: "CUDA"
-device_description_str: "NVIDIA H100 80GB HBM3"
-dnn_version_info { major: 9 minor: 10 }
-gpu_device_info {
-  cuda_compute_capability { major: 9 feature_extension: ACCELERATED_FEATURES }
-  core_count: 132 fpus_per_core: 128 clock_rate_ghz: 1.98
-  device_memory_size: 84942979072 memory_bandwidth: 3352320000000 l2_cache_size: 52428800
-  shared_memory_per_block: 49152 shared_memory_per_block_optin: 232448
-  shared_memory_per_core: 233472
+device_description_str: "{_CHIP.kind}"
+dnn_version_info {{ major: 9 minor: 10 }}
+gpu_device_info {{
+  cuda_compute_capability {{ major: 9 feature_extension: ACCELERATED_FEATURES }}
+  core_count: {_CHIP.cores} fpus_per_core: 128 clock_rate_ghz: 1.98
+  device_memory_size: {_CHIP.memory:.0f} memory_bandwidth: {_CHIP.bandwidth:.0f}
+  l2_cache_size: 52428800 shared_memory_per_core: 233472
+  shared_memory_per_block: 49152 shared_memory_per_block_optin: {_CHIP.scratch}
   registers_per_block_limit: 65536 registers_per_core_limit: 65536
   threads_per_warp: 32 threads_per_block_limit: 1024 threads_per_core_limit: 2048
   block_dim_limit_x: 2147483647 block_dim_limit_y: 65535 block_dim_limit_z: 65535
-}
+}}
 """
 
 
@@ -49,7 +51,7 @@ def devices(chip: str) -> list[Any]:
         os.environ.setdefault("TPU_WORKER_HOSTNAMES", "localhost")
         os.environ.setdefault("TPU_ACCELERATOR_TYPE", "v5litepod-8")
         os.environ.setdefault("ALLOW_MULTIPLE_LIBTPU_LOAD", "1")
-        return topologies.get_topology_desc(_TPU_TOPOLOGIES[chip], "tpu").devices
+        return topologies.get_topology_desc(hardware.CHIPS[chip].topology or "", "tpu").devices
     except (RuntimeError, NotImplementedError) as error:
         extra = "cuda" if chip == "h100" else "tpu"
         raise ValueError(

@@ -3,12 +3,11 @@
 import dataclasses
 import statistics
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
-import jax
-
-from .workloads import worst_error
+from .accuracy import spoil, worst_error
+from .clocks import HOST, Clock
 
 _BATCH_SECONDS = 0.01  # Calls are queued in batches this long, which hides the cost of waiting.
 _FEWEST_ROUNDS = 5
@@ -18,7 +17,8 @@ _FEWEST_ROUNDS = 5
 class Result:
     """One program's figures. If `failure` is set, it was not timed.
 
-    `memory_bytes` is the compiler's count of one device's arguments, results and temporaries.
+    `error` is that of its worst tile. `memory_bytes` is the compiler's count of one device's
+    arguments, results and temporaries.
     """
 
     failure: str | None = None
@@ -38,50 +38,51 @@ class Result:
         return (high - low) / self.median
 
 
-def race(
+def benchmark(
     programs: Mapping[str, Any],
     inputs: Sequence[Any],
     want: Any,
     tolerance: float,
     seconds: float,
-    clock: Callable[[], float] = time.perf_counter,
+    clock: Clock = HOST,
+    compiler_options: Mapping[str, Any] | None = None,
 ) -> dict[str, Result]:
     """Times each jitted program that compiles and is right, for about `seconds` each.
 
     They take turns, so that a chip that slows as it warms slows them all alike.
     """
-    results = {name: Result() for name in programs}
-    runners: dict[str, tuple[Any, int]] = {}
-
-    def batch(compiled: Any, calls: int) -> float:
-        start = clock()
-        for _ in range(calls - 1):
-            compiled(*inputs)
-        jax.block_until_ready(compiled(*inputs))
-        return (clock() - start) / calls
-
+    results, right = {name: Result() for name in programs}, {}
     for name, program in programs.items():
         result = results[name]
         try:
-            start = clock()
-            compiled = program.lower(*inputs).compile()
-            result.compile_seconds = clock() - start
-            error = float(worst_error(compiled(*inputs), want))
-        except Exception as failure:  # One contender's failure must not end the others' race.
-            result.failure = f"{type(failure).__name__}: {str(failure).partition(chr(10))[0][:200]}"
+            start = time.perf_counter()
+            compiled = program.lower(*inputs).compile(compiler_options or None)
+            result.compile_seconds = time.perf_counter() - start
+            got = compiled(*inputs)
+            error = float(worst_error(got, want))
+            spoil(got)
+        except Exception as failure:  # One program's failure must not keep the others untimed.
+            result.failure = first_line(failure)
             continue
         if not error <= tolerance:
-            result.failure = f"wrong: relative error {error:.1e}, over {tolerance:.1e}"
+            result.failure = f"wrong: a tile's relative error is {error:.1e}, over {tolerance:.1e}"
             continue
-        result.error = error
+        result.error, right[name] = error, compiled
         if memory := compiled.memory_analysis():
             sizes = ("argument", "output", "temp")
             result.memory_bytes = sum(getattr(memory, f"{size}_size_in_bytes") for size in sizes)
-        runners[name] = compiled, max(1, min(200, int(_BATCH_SECONDS / batch(compiled, 1))))
 
-    end, rounds = clock() + seconds * len(runners), 0
-    while runners and (rounds < _FEWEST_ROUNDS or clock() < end):
-        for name in list(runners)[:: -1 if rounds % 2 else 1]:
-            results[name].samples.append(batch(*runners[name]))
+    calls = {
+        name: max(1, min(200, int(_BATCH_SECONDS / HOST.seconds(compiled, inputs, 1))))
+        for name, compiled in right.items()
+    }
+    end, rounds = time.perf_counter() + seconds * len(right), 0
+    while right and (rounds < _FEWEST_ROUNDS or time.perf_counter() < end):
+        for name in list(right)[:: -1 if rounds % 2 else 1]:
+            results[name].samples.append(clock.seconds(right[name], inputs, calls[name]))
         rounds += 1
     return results
+
+
+def first_line(failure: Exception) -> str:
+    return f"{type(failure).__name__}: {str(failure).partition(chr(10))[0][:200]}"

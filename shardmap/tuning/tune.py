@@ -1,108 +1,84 @@
-"""`shardmap tune`: times each operation's candidates and records the fastest."""
+"""`shardmap tune`: times each matmul's candidates and records the fastest that is right."""
 
-import contextlib
-import dataclasses
 import time
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 
-from ..comm.meshes import default_device
-from ..kernels import backends, tuning_file
-from ..kernels.base import Backend, Device
-from ..kernels.tiles_gpu import GpuTiles
-from ..kernels.tiles_tpu import TpuTiles
-from ..kernels.tiles_triton import TritonTiles
-from ..kernels.tuning_file import Choice, Key
+from ..kernels import dispatch, tuning_file
+from ..kernels.dispatch import Choice, Dispatcher
+from ..kernels.hardware import Device
+from ..kernels.spec import Problem
 from ..progress import progress
+from .check import against_float64
+from .clocks import Clock, device_clock
 from .float64 import TOLERANCE
-from .timing import race
-from .workloads import Shape, Workload, operations, precision_for
+from .timing import benchmark
+from .workloads import Matmul, Shape, operations
 
 _SECONDS_EACH = 0.15
 _MARGIN = 0.99  # A kernel must beat XLA by more than timing noise to replace it.
 
 
-def candidates(workload: Workload) -> list[Choice]:
-    """XLA, then each backend's heuristic and its alternatives."""
-    parts = 2 if workload.name in ("gate_up", "gate_up_train") else 1
-    wide, narrow = 256 // parts, 128 // parts
-    tiles: dict[str, list[Any]] = {
-        "pallas_gpu": [
-            GpuTiles(n=wide, band=4),
-            GpuTiles(m=256, n=narrow, band=16),
-            GpuTiles(m=64, n=wide, pingpong=True),
-            GpuTiles(n=narrow, band=16, pingpong=True),
-        ],
-        "triton": [
-            TritonTiles(n=wide, stages=3),
-            TritonTiles(n=narrow, stages=4, warps=4),
-            TritonTiles(n=narrow, stages=4, persistent=True),
-        ],
-        "pallas_tpu": [
-            TpuTiles(m=512, n=1024 // parts, k=1024),
-            TpuTiles(m=512, n=512, k=2048),
-            TpuTiles(m=1024, n=512, k=512),
-        ],
-    }
-    return [Choice("xla"), *(Choice(name, t) for name in tiles for t in [None, *tiles[name]])]
-
-
-def available(workload: Workload, device: Device, dtype: jnp.dtype) -> dict[Choice, Backend]:
-    """The candidates that this device can run compiled."""
-    found, request = (
-        {},
-        backends.Request(device=device, dtype=dtype, precision=precision_for(dtype)),
-    )
-    for choice in candidates(workload):
-        with contextlib.suppress(backends.UnsupportedError):
-            found[choice] = backends.select(choice.backend, request, choice.tiles)
-    return found
+def candidates(problem: Problem, device: Device) -> list[Choice]:
+    """XLA, then the tiles of each backend that `auto` could take on this device."""
+    auto = Dispatcher(name="auto", device=device)
+    usable = (name for name in dispatch.BACKENDS if not auto.refusal(name, problem))
+    return [Choice(name, tiles) for name in usable for tiles in auto.backend(name).configs(problem)]
 
 
 def label(choice: Choice) -> str:
-    sizes = dataclasses.asdict(choice.tiles).items() if choice.tiles else ()
-    return " ".join([choice.backend, *(f"{name}={int(size)}" for name, size in sizes)])
+    return f"{choice.backend} {dispatch.describe(choice.tiles)}".strip()
 
 
 def run(
-    shapes: Sequence[Shape], dtype: jnp.dtype, file: Path, seconds: float | None = None
+    workloads: Sequence[tuple[Shape, str]],
+    dtype: jnp.dtype,
+    file: Path,
+    seconds: float | None = None,
 ) -> bool:
-    """Saves after each operation, and starts none after `seconds`. False if any was wrong."""
+    """Saves after each matmul, and starts none after `seconds`. False if any was wrong."""
     if file.exists():
         tuning_file.read(file)  # A damaged file stops the run now, and is left as it is.
-    device, start, right = default_device(), time.monotonic(), True
-    print(f"Tuning for {device.kind}, into {file}")
+    device, clock, start, right = Device.default(), device_clock(), time.monotonic(), True
+    print(f"Tuning for {device.kind}, by the {clock.name}'s clock, into {file}")
     if device.platform == "cpu":
         print("On a CPU only XLA is timed, since an interpreter's time says nothing of a kernel's.")
-    for shape in shapes:
-        for workload in operations(shape):
-            if seconds is not None and time.monotonic() - start > seconds:
-                print(f"Stopped after {seconds:.0f} s. What was tuned is saved.")
-                return right
-            right &= _tune(workload, device, dtype, file)
+    matmuls = [matmul for shape, form in workloads for matmul in operations(shape, form)]
+    # The fused ones have most to gain, so a run that is cut short has those.
+    for workload in sorted(matmuls, key=lambda matmul: not matmul.problem(dtype).is_fused):
+        if seconds is not None and time.monotonic() - start > seconds:
+            print(f"Stopped after {seconds:.0f} s. What was tuned is saved.")
+            break
+        right &= _tune(workload, device, dtype, file, clock)
     return right
 
 
-def _tune(workload: Workload, device: Device, dtype: jnp.dtype, file: Path) -> bool:
-    found = available(workload, device, dtype)
-    choices = {label(choice): choice for choice in found}
-    programs = {label(choice): jax.jit(workload.on(backend)) for choice, backend in found.items()}
-    name = f"{workload.operation} {'x'.join(map(str, workload.sizes))}"
-    with progress(f"{name}: {len(programs)} candidates"):
+def _tune(workload: Matmul, device: Device, dtype: jnp.dtype, file: Path, clock: Clock) -> bool:
+    problem, backend = workload.problem(dtype), Dispatcher(name="auto", device=device).backend
+    choices = {label(choice): choice for choice in candidates(problem, device)}
+    programs = {
+        text: jax.jit(workload.on(backend(choice.backend), choice.tiles))
+        for text, choice in choices.items()
+    }
+    with progress(f"{problem}: {len(programs)} candidates"):
         inputs = workload.random_inputs(dtype)
         want = workload.reference(inputs)
-        results = race(programs, inputs, want, TOLERANCE[dtype.name], _SECONDS_EACH)
-    times = {text: result.median for text, result in results.items() if not result.failure}
+        results = benchmark(programs, inputs, want, TOLERANCE[dtype.name], _SECONDS_EACH, clock)
+        times = {text: result.median for text, result in results.items() if not result.failure}
+        test, best = against_float64(workload, inputs), None
+        for text in sorted(times, key=lambda text: times[text] * (_MARGIN if text == "xla" else 1)):
+            if text != "xla":
+                results[text] = test(backend(choices[text].backend), choices[text].tiles)
+            if not results[text].failure:
+                best = text
+                break
     for text, result in results.items():
         if result.failure:
             print(f"  left out {text}: {result.failure}")
-    if times:
-        best = min(times, key=lambda text: times[text] * (_MARGIN if text == "xla" else 1))
-        key = Key(device.kind, workload.operation, tuple(workload.sizes), dtype.name)
-        tuning_file.update(file, key, choices[best], times)
-        print(f"  {name}: {best}, {times[best] * 1e3:.3f} ms")
-    return bool(times) and not any(str(r.failure).startswith("wrong") for r in results.values())
+    if best:
+        tuning_file.update(file, dispatch.keys(problem, device)[0], choices[best], times)
+        print(f"  {problem}: {best}, {times[best] * 1e3:.3f} ms")
+    return bool(best) and not any(str(r.failure).startswith("wrong") for r in results.values())

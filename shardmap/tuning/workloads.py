@@ -1,4 +1,4 @@
-"""The local operations of one MLP step at given sizes, for tuning, timing and offline compiles."""
+"""The matmuls of one MLP step, and the whole step, for checking, timing and offline compiles."""
 
 import dataclasses
 import functools
@@ -11,9 +11,15 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from ..kernels import auto
+from ..kernels import epilogues
 from ..kernels.activations import Activation
-from ..kernels.base import Backend
+from ..kernels.backend import Backend
+from ..kernels.spec import Parts, Problem
+from . import float64
+
+type Mlp = Callable[[Array, Any, Array], Array]
+
+FORMS = ("fused", "pair", "ungated")  # Of wi: `[D, 2, F]`, two `[D, F]`, or one.
 
 
 class Shape(NamedTuple):
@@ -46,114 +52,179 @@ def parse_shape(text: str) -> Shape:
 
 
 @dataclasses.dataclass(frozen=True)
-class Workload:
-    """One call, on a backend and in plain JAX.
+class Normal:
+    """A random input."""
 
-    Attributes:
-        name: its part in the step.
-        operation: its name in a tuning file, where it has one.
-        sizes: M, K and the N of one part.
-        inputs: each input's shape and standard deviation.
-        run: takes a backend, then the inputs.
-        plain: takes the inputs. In f32 at the highest precision, it is the reference.
-        flops: of its products.
-    """
+    shape: tuple[int, ...]
+    scale: float = 1.0
+
+
+@dataclasses.dataclass(frozen=True)
+class Workload:
+    """Some work, and the same in plain JAX, which in f32 at the highest precision checks it."""
 
     name: str
-    operation: str
-    sizes: tuple[int, int, int]
-    inputs: Sequence[tuple[tuple[int, ...], float]]
-    run: Callable[..., Any]
+    inputs: Sequence[Any]
     plain: Callable[..., Any]
     flops: int
 
-    def on(self, backend: Backend) -> Callable[..., Any]:
-        return functools.partial(self.run, backend)
+    def abstract_inputs(self, dtype: Any, sharding: Any = None) -> Sequence[Any]:
+        return jax.tree.map(
+            lambda x: jax.ShapeDtypeStruct(x.shape, dtype, sharding=sharding), self.inputs
+        )
 
-    def abstract_inputs(self, dtype: Any, sharding: Any = None) -> list[jax.ShapeDtypeStruct]:
-        return [jax.ShapeDtypeStruct(shape, dtype, sharding=sharding) for shape, _ in self.inputs]
+    def random_inputs(self, dtype: Any) -> Sequence[Any]:
+        normals, structure = jax.tree.flatten(self.inputs)
+        return jax.tree.unflatten(structure, [_draw(x, dtype, i) for i, x in enumerate(normals)])
 
-    def random_inputs(self, dtype: Any) -> list[Array]:
-        return [
-            (scale * jax.random.normal(jax.random.key(seed), shape)).astype(dtype)
-            for seed, (shape, scale) in enumerate(self.inputs)
-        ]
+    def reference(self, inputs: Sequence[Any]) -> Any:
+        def in_f32(inputs: Any) -> Any:
+            return self.plain(*jax.tree.map(lambda x: x.astype(jnp.float32), inputs))
 
-    def reference(self, inputs: Sequence[Array]) -> Any:
         with jax.default_matmul_precision("highest"):
-            return jax.jit(lambda *a: self.plain(*(x.astype(jnp.float32) for x in a)))(*inputs)
+            return jax.jit(in_f32)(inputs)
 
 
-def swiglu(preact: Array) -> Array:
-    gate, up = jnp.split(preact, 2, axis=-1)
-    return jax.nn.silu(gate) * up
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _draw(normal: Normal, dtype: Any, seed: int) -> Array:
+    return (normal.scale * jax.random.normal(jax.random.key(seed), normal.shape)).astype(dtype)
 
 
-def _plain_gate_up_grad(dy: Array, wo: Array, preact: Array) -> tuple[Array, Array]:
-    hidden, pull_back = jax.vjp(swiglu, preact)
-    return pull_back(dy @ wo.T)[0], hidden
+@dataclasses.dataclass(frozen=True)
+class Matmul(Workload):
+    """One local matmul.
+
+    Attributes:
+        describe: from the inputs to a `Problem`.
+        exact: from the inputs, and a slice of the outputs' rows, to those rows in float64.
+    """
+
+    describe: Callable[..., Problem]
+    exact: Callable[..., Any]
+
+    def problem(self, dtype: Any) -> Problem:
+        problem: Problem = jax.eval_shape(self.describe, *self.abstract_inputs(dtype))
+        return problem.abstract().with_spec(precision=precision_for(dtype))
+
+    def on(self, run: Backend | Any, *tiles: Any, in_place: bool = False) -> Callable[..., Any]:
+        """As a function of the inputs. In place, XLA first copies an input that is not donated."""
+
+        def function(*inputs: Any) -> Any:
+            problem = self.describe(*inputs)
+            problem = problem.with_spec(precision=precision_for(problem.dtype))
+            return run(problem if in_place else problem.out_of_place(), *tiles)
+
+        return function
 
 
-def _matmul(name: str, m: int, k: int, n: int, ta: bool = False, tb: bool = False) -> Workload:
-    return Workload(
+@dataclasses.dataclass(frozen=True)
+class WholeMlp(Workload):
+    """`run` takes an MLP function, then the inputs."""
+
+    run: Callable[..., Any]
+
+
+def _preact(x: Array, wi: Parts) -> Parts:
+    return tuple(jnp.tensordot(x, w, 1) for w in wi)
+
+
+def _hidden(preact: Parts) -> Array:
+    gate, *up = (preact[0][:, 0], preact[0][:, 1]) if preact[0].ndim == 3 else preact
+    return jax.nn.silu(gate) * up[0] if up else jax.nn.silu(gate)
+
+
+def plain_mlp(x: Array, wi: Any, wo: Array) -> Array:
+    return _hidden(_preact(x, wi if isinstance(wi, tuple) else (wi,))) @ wo
+
+
+def _plain_gate_up_grad(dy: Array, wo: Array, preact: Parts) -> tuple[Parts, Parts]:
+    hidden, pull_back = jax.vjp(_hidden, preact)
+    return pull_back(dy @ wo.T)[0], (hidden,)
+
+
+def _parts(form: str, rows: int, f: int, scale: float = 1.0) -> tuple[Normal, ...]:
+    if form == "fused":
+        return (Normal((rows, 2, f), scale),)
+    return (Normal((rows, f), scale),) * (2 if form == "pair" else 1)
+
+
+def _matmul(name: str, a: tuple[int, ...], b: tuple[int, ...], **spec: Any) -> Matmul:
+    count = spec.get("contract", 1)
+    first, last = tuple(range(count)), tuple(range(-count, 0))
+    axes = first if spec.get("transpose_a") else last, last if spec.get("transpose_b") else first
+    k = math.prod(a[axis] for axis in axes[0])
+    return Matmul(
         name,
-        auto.matmul_name(ta, tb),
-        (m, k, n),
-        [((k, m) if ta else (m, k), 1), ((n, k) if tb else (k, n), k**-0.5)],
-        lambda backend, a, b: backend.matmul(a, b, transpose_a=ta, transpose_b=tb),
-        lambda a, b: (a.T if ta else a) @ (b.T if tb else b),
-        2 * m * k * n,
+        [Normal(a), Normal(b, k**-0.5)],
+        lambda a, b: ((jnp.tensordot(a, b, axes),),),
+        2 * math.prod(a) * math.prod(b) // k,
+        functools.partial(epilogues.matmul, **spec),
+        functools.partial(float64.matmul, axes),
     )
 
 
-def operations(shape: Shape) -> list[Workload]:
-    """The two products of inference, then the five more of training."""
+def operations(shape: Shape, form: str = "fused") -> list[Matmul]:
+    """The two matmuls of inference, then the five more of training."""
     t, d, f = shape
-    silu, flops = Activation.parse("silu"), 2 * math.prod(shape)
-    first = [((t, d), 1.0), ((d, 2 * f), d**-0.5)]
+    silu, flops = Activation.parse("silu", gated=form != "ungated"), 2 * math.prod(shape)
+    first = [Normal((t, d)), _parts(form, d, f, d**-0.5)]
+    columns, paired = (2, f) if form == "fused" else (f,), form == "pair"
     return [
-        Workload(
+        Matmul(
             "gate_up",
-            auto.gate_up_name(silu, keep_preact=False),
-            shape,
             first,
-            lambda backend, x, wi: backend.gate_up(x, wi, silu)[0],
-            lambda x, wi: swiglu(x @ wi),
-            2 * flops,
+            lambda x, wi: ((_hidden(_preact(x, wi)),),),
+            silu.parts * flops,
+            lambda x, wi: epilogues.gate_up(x, wi, silu),
+            lambda *inputs: float64.gate_up(*inputs)[:1],
         ),
-        _matmul("matmul_y", t, f, d),
-        Workload(
+        _matmul("matmul_y", (t, f), (f, d)),
+        Matmul(
             "gate_up_train",
-            auto.gate_up_name(silu, keep_preact=True),
-            shape,
             first,
-            lambda backend, x, wi: backend.gate_up(x, wi, silu, keep_preact=True),
-            lambda x, wi: (swiglu(preact := x @ wi), preact),
-            2 * flops,
+            lambda x, wi: ((_hidden(preact := _preact(x, wi)),), preact),
+            silu.parts * flops,
+            lambda x, wi: epilogues.gate_up(x, wi, silu, keep_preact=True),
+            float64.gate_up,
         ),
-        Workload(
+        Matmul(
             "gate_up_grad",
-            auto.gate_up_grad_name(silu),
-            shape,
-            [((t, d), 1), ((f, d), d**-0.5), ((t, 2 * f), 1)],
-            lambda backend, dy, wo, preact: backend.gate_up_grad(dy, wo, preact, silu),
+            [Normal((t, d)), Normal((f, d), d**-0.5), _parts(form, t, f)],
             _plain_gate_up_grad,
             flops,
+            lambda dy, wo, preact: epilogues.gate_up_grad(dy, wo, preact, silu),
+            float64.gate_up_grad,
         ),
-        _matmul("matmul_dx", t, 2 * f, d, tb=True),
-        _matmul("matmul_dwi", d, t, 2 * f, ta=True),
-        _matmul("matmul_dwo", f, t, d, ta=True),
+        _matmul(
+            "matmul_dx",
+            (t, *columns),
+            (d, *columns),
+            transpose_b=True,
+            contract=len(columns),
+            paired=paired,
+        ),
+        _matmul("matmul_dwi", (t, d), (t, *columns), transpose_a=True, paired=paired),
+        _matmul("matmul_dwo", (t, f), (t, d), transpose_a=True),
     ]
 
 
-@jax.jit
-def worst_error(got: Any, want: Any) -> Array:
-    """The largest relative error (Frobenius) among the results. NaN if any holds a NaN."""
+def training_step(mlp: Mlp, x: Array, wi: Any, wo: Array, target: Array) -> Any:
+    """The output, and the gradients of a squared error. So the backward pass must wait for `y`."""
+    y, pull_back = jax.vjp(mlp, x, wi, wo)
+    return y, *pull_back(y - target)
 
-    def error(a: Array, b: Array) -> Array:
-        return jnp.linalg.norm((a.astype(jnp.float32) - b).ravel()) / jnp.linalg.norm(b.ravel())
 
-    return jnp.stack(jax.tree.leaves(jax.tree.map(error, got, want))).max()
+def whole_mlps(shape: Shape, form: str = "fused") -> list[WholeMlp]:
+    """Forward, and forward with backward."""
+    t, d, f = shape
+    wi = _parts(form, d, f, d**-0.5)
+    inputs = [Normal((t, d)), wi if form == "pair" else wi[0], Normal((f, d), f**-0.5)]
+    flops = (4 if form == "ungated" else 6) * math.prod(shape)
+    plain_step = functools.partial(training_step, plain_mlp)
+    return [
+        WholeMlp("mlp", inputs, plain_mlp, flops, lambda mlp, *inputs: mlp(*inputs)),
+        WholeMlp("mlp_train", [*inputs, inputs[0]], plain_step, 3 * flops, training_step),
+    ]
 
 
 def precision_for(dtype: Any) -> str | None:

@@ -1,0 +1,274 @@
+"""What a backend is, and what the kernel backends share: shapes, `vmap` and the interpreter."""
+
+import abc
+import dataclasses
+import functools
+import math
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, ClassVar, NoReturn
+
+import jax
+import jax.numpy as jnp
+from jax import Array, export, lax
+
+from .hardware import Chip, Device
+from .interpret.host import on_host
+from .spec import Parts, Problem, Sizes
+from .varying import call_as_invarying, vary, varying_axes
+
+type Outputs = tuple[Parts, ...]
+
+INTERPRETED_CORES = 2  # Few, so that each block walks several tiles, as on a GPU.
+
+
+class UnsupportedError(ValueError):
+    """A backend, or its tiles, cannot run a problem. `auto` then takes another."""
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Backend(abc.ABC):
+    """Runs problems on one kind of device.
+
+    Attributes:
+        device: None where an abstract mesh names no chip.
+        interpret: run kernels on the CPU.
+        overlapped: collectives may run beside its kernels, and need some of the chip to do so.
+    """
+
+    tiles_type: ClassVar[type | None] = None
+
+    device: Device | None
+    interpret: bool = False
+    overlapped: bool = False
+
+    def unsupported(self, problem: Problem) -> str | None:
+        """Why this backend cannot run `problem`, and what to do about that. None if it can."""
+        return None
+
+    def drawback(self, problem: Problem) -> str | None:
+        """Why it would run `problem` slowly, if it would."""
+        return None
+
+    def configs(self, problem: Problem) -> list[Any]:
+        """Tiles that fit, best first. They depend on shapes alone, so every host has the same."""
+        return [None]
+
+    def fit(self, problem: Problem, tiles: Any) -> Any:
+        """`tiles` as they would be launched. Raises `UnsupportedError` if they do not fit."""
+        return tiles
+
+    @abc.abstractmethod
+    def __call__(self, problem: Problem, tiles: Any = None) -> Outputs:
+        """Runs `problem` with these tiles, or with the first of `configs`."""
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class KernelBackend(Backend):
+    """A backend whose `launch` sees only matrices, and gate and up as they are stored."""
+
+    usual_chip: ClassVar[Chip]  # What the interpreter stands in for.
+
+    @abc.abstractmethod
+    def runs_on(self, device: Device) -> bool: ...
+
+    @abc.abstractmethod
+    def candidates(self, problem: Problem) -> list[Any]:
+        """Tiles that are worth timing, best first, whether or not they fit."""
+
+    @abc.abstractmethod
+    def launch(self, problem: Problem, tiles: Any) -> Outputs:
+        """Calls the kernel."""
+
+    @abc.abstractmethod
+    def run_interpreter(self, problem: Problem, tiles: Any) -> Any:
+        """Runs the same kernel on the host, on NumPy arrays."""
+
+    @abc.abstractmethod
+    def try_epilogue(self, problem: Problem) -> None:
+        """Raises what the compiler would, since interpreters take code that compilers refuse."""
+
+    def padded_sizes(self, problem: Problem) -> Sizes:
+        return problem.sizes
+
+    def reads_stacked(self, problem: Problem) -> bool:
+        """Whether a plain matmul's `[rows, 2, columns]` arrays go to `launch` as they are."""
+        return False
+
+    @property
+    def target(self) -> Device:
+        """The chip to build kernels for: the device if it can run them, or else the usual one."""
+        own = self.device and self.runs_on(self.device)
+        return self.device if self.device and own else self.usual_chip.device
+
+    @property
+    def cores(self) -> int:
+        chip = self.target.chip or self.usual_chip
+        return INTERPRETED_CORES if self.interpret else self.target.cores or chip.cores
+
+    def unsupported(self, problem: Problem) -> str | None:
+        if self.device and not self.interpret and not self.runs_on(self.device):
+            return (
+                f"needs a chip such as the {self.usual_chip.kind}, but the device is "
+                f"{self.device.kind!r}. Pass interpret=True to run its kernels on the CPU, or use "
+                "backend='auto'."
+            )
+        if any(map(export.is_symbolic_dim, problem.sizes)):
+            return "cannot tile a symbolic size. Fix the size, or use backend='auto' or 'xla'."
+        activation = problem.spec.epilogue.activation
+        if activation and not activation.is_named and (why := _refusal(self, problem.abstract())):
+            return (
+                f"cannot compile this activation: {why}. Write it with other operations, or use "
+                "backend='auto' or 'xla'."
+            )
+        return None
+
+    def drawback(self, problem: Problem) -> str | None:
+        if (padded := self.padded_sizes(problem)) != problem.sizes:
+            return f"would copy its operands to pad them to {'x'.join(map(str, padded))}"
+        return None
+
+    def configs(self, problem: Problem) -> list[Any]:
+        found = []
+        for tiles in self.candidates(problem):
+            try:
+                found.append(self.fit(problem, tiles))
+            except UnsupportedError:
+                continue
+        return list(dict.fromkeys(found))
+
+    def __call__(self, problem: Problem, tiles: Any = None) -> Outputs:
+        run = jax.custom_batching.custom_vmap(lambda matrices: self._run(matrices, tiles))
+        run.def_vmap(functools.partial(self._batched, tiles))
+        guarded = jax.custom_jvp(lambda matrices: run(matrices))
+        guarded.defjvp(_refuse_derivative)
+        outs = guarded(self.as_matrices(problem))
+        return jax.tree.map(lambda out, like: out.reshape(like.shape), outs, problem.out_types)
+
+    def as_matrices(self, problem: Problem) -> Problem:
+        """Joins the axes of a plain matmul's M, K and N. On a GPU that moves no data."""
+        if problem.is_fused or self.reads_stacked(problem):
+            return problem
+        spec, (m, k, n) = problem.spec, problem.sizes
+        return Problem(
+            dataclasses.replace(spec, contract=1),
+            problem.a.reshape((k, m) if spec.transpose_a else (m, k)),
+            (problem.b[0].reshape((n, k) if spec.transpose_b else (k, n)),),
+            jax.tree.map(jnp.ravel, problem.bias),
+            jax.tree.map(lambda x: x.reshape(m, n), problem.aux_inputs),
+        )
+
+    def _run(self, problem: Problem, tiles: Any) -> Outputs:
+        axes, (m, k, n) = varying_axes(problem), problem.sizes
+        if m == 0 or n == 0:
+            return vary(jax.tree.map(jnp.zeros_like, problem.out_types), axes)
+        sizes = self.padded_sizes(problem)
+        padded = _pad(vary(problem, axes), sizes.m - m, max(sizes.k, 1) - k, sizes.n - n)
+        tiles = self.fit(padded, tiles) if tiles else self.configs(padded)[0]
+        if self.interpret:
+            interpret = functools.partial(self.run_interpreter, tiles=tiles)
+            outs = on_host(interpret, padded, padded.out_types)
+        else:
+            outs = call_as_invarying(functools.partial(self.launch, tiles=tiles), padded)
+        return jax.tree.map(lambda x: _grow(x, m - sizes.m, n - sizes.n), vary(outs, axes))
+
+    def _batched(
+        self, tiles: Any, size: int, in_batched: Sequence[Problem], problem: Problem
+    ) -> tuple[Outputs, Any]:
+        """The `vmap` rule. It adds no launch grid axis, since CUDA caps those at 65535."""
+        (batched,) = in_batched
+        pairs = zip(jax.tree.leaves(problem), jax.tree.leaves(batched), strict=True)
+        split = (jax.typeof(x).sharding.spec[0] for x, has_batch in pairs if has_batch)
+        if axes := next(filter(None, split), None):
+            # The batch is split over Explicit mesh axes, and a kernel needs those manual too.
+            names = axes if isinstance(axes, tuple) else (axes,)
+            local = size // math.prod(jax.sharding.get_abstract_mesh().shape[n] for n in names)
+            outs = jax.shard_map(
+                lambda problem: self._batched(tiles, local, in_batched, problem)[0],
+                in_specs=(jax.tree.map(lambda has: jax.P(axes) if has else jax.P(), batched),),
+                out_specs=jax.P(axes),
+                axis_names=set(names),
+                check_vma=False,
+            )(problem)
+            outs = vary(outs, varying_axes(problem))
+        elif any(batched.b + batched.bias) or problem.spec.transpose_a:
+
+            def one(index: Array) -> Outputs:
+                item = jax.tree.map(lambda x, has: x[index] if has else x, problem, batched)
+                return self(item, tiles)
+
+            outs = lax.map(one, jnp.arange(size))
+        else:
+            # The batch shares b, so it is more rows of one product, with tiles to suit.
+            a, aux_inputs = jax.tree.map(
+                lambda x, has: lax.collapse(x if has else lax.broadcast(x, (size,)), 0, 2),
+                (problem.a, problem.aux_inputs),
+                (batched.a, batched.aux_inputs),
+            )
+            rows = problem.a.shape[int(batched.a)]
+            outs = self(dataclasses.replace(problem, a=a, aux_inputs=aux_inputs))
+            outs = jax.tree.map(lambda x: x.reshape(size, rows, *x.shape[1:]), outs)
+        return outs, jax.tree.map(lambda _: True, outs)
+
+
+def launch_in_place(kernel: Callable[[Problem, Any], Any], problem: Problem) -> Outputs:
+    """Runs a GPU's `kernel(operands, out_types)`, whose operands are refs where it overwrites them.
+
+    An output that overwrites an input has no entry in `out_types`, and none in what `kernel`
+    returns. `[rows, 2, columns]` becomes `[rows, 2 * columns]`, which on a GPU moves no data.
+    """
+
+    def side_by_side(arrays: Any) -> Any:
+        return jax.tree.map(lambda x: lax.collapse(x, min(x.ndim - 1, 1)), arrays)
+
+    operands, aliases = side_by_side(problem), problem.input_output_aliases
+    aux_inputs = list(operands.aux_inputs)
+    out_types = list(jax.eval_shape(side_by_side, problem.out_types))
+    for aux, out in aliases.items():
+        aux_inputs[aux], out_types[out] = tuple(map(jax.new_ref, aux_inputs[aux])), ()
+    outs = list(kernel(dataclasses.replace(operands, aux_inputs=tuple(aux_inputs)), out_types))
+    for aux, out in aliases.items():
+        outs[out] = tuple(map(jax.freeze, aux_inputs[aux]))
+    return jax.tree.map(lambda x, like: x.reshape(like.shape), tuple(outs), problem.out_types)
+
+
+def needs_true_f32(problem: Problem) -> bool:
+    """Whether its precision forbids rounding f32 operands, as `jax.lax.dot` does by default."""
+    precision = problem.spec.precision
+    each = precision if isinstance(precision, tuple | list) else (precision,)
+    fastest = (None, lax.Precision.DEFAULT, "default", "bfloat16", "fastest")
+    return problem.dtype == jnp.float32 and not all(p in fastest for p in each)
+
+
+def _refuse_derivative(*_: object) -> NoReturn:
+    raise NotImplementedError(
+        "A kernel cannot be differentiated again, so this backend has no second derivatives and "
+        "no forward mode. Pass backend='xla' for second derivatives."
+    )
+
+
+def _grow(x: Array, rows: int, columns: int) -> Array:
+    """Adds zeros to the first and the last axis, or cuts them where the number is negative."""
+    if not rows and not columns:
+        return x
+    edges = [(0, rows, 0), *[(0, 0, 0)] * (x.ndim - 2), (0, columns, 0)]
+    return lax.pad(x, jnp.zeros((), x.dtype), edges[-x.ndim :])
+
+
+def _pad(problem: Problem, m: int, k: int, n: int) -> Problem:
+    spec = problem.spec
+    return Problem(
+        spec,
+        _grow(problem.a, *((k, m) if spec.transpose_a else (m, k))),
+        tuple(_grow(b, *((n, k) if spec.transpose_b else (k, n))) for b in problem.b),
+        tuple(_grow(bias.astype(jnp.float32), 0, n) for bias in problem.bias),
+        jax.tree.map(lambda x: _grow(x, m, n), problem.aux_inputs),
+    )
+
+
+@functools.lru_cache(maxsize=64)
+def _refusal(backend: KernelBackend, problem: Problem) -> str | None:
+    # JAX's tracing context is per thread, so a new thread is free of the caller's mesh and trace.
+    with ThreadPoolExecutor(max_workers=1) as thread:
+        error = thread.submit(backend.try_epilogue, problem).exception()
+    return None if error is None else f"{type(error).__name__}: {str(error).split('. ')[0]}"

@@ -1,0 +1,159 @@
+"""The three matmuls of an MLP, each as a `Problem` with its epilogue.
+
+T counts tokens, D is the model width and F the hidden width. Pre-activations, their gradient and
+the bias have parts that are stored as those of `wi` are.
+"""
+
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import DTypeLike
+
+from .activations import Activation
+from .spec import FLOATS, Epilogue, MatmulSpec, Output, Parts, Problem, unstack
+
+type Tiles = Sequence[Array]
+
+
+def _activate(activation: Activation, preact: Tiles, mask: Tiles = ()) -> dict[str, Tiles]:
+    return {"hidden": [activation.hidden(preact, *mask)], "preact": preact}
+
+
+def gate_up(
+    x: Array,
+    wi: Parts,
+    activation: Activation,
+    *,
+    bias: Parts = (),
+    mask: Array | None = None,
+    keep_preact: bool = False,
+) -> Problem:
+    """Its outputs are the hidden value `[T, F]`, and the pre-activations if asked for.
+
+    Args:
+        x: `[T, D]`.
+        wi: `[D, 2, F]`, a pair of `[D, F]`, or one `[D, F]` for an ungated MLP.
+        activation: applied to `x @ wi + bias` in f32.
+        bias: `wi` without D.
+        mask: `[T, F]`, multiplies the hidden value.
+        keep_preact: whether to write `x @ wi + bias` too.
+    """
+    aux = {} if mask is None else {"mask": (mask,)}
+    outputs = (Output("hidden"), Output("preact", like="b"))[: 1 + keep_preact]
+    spec = MatmulSpec(
+        name="shardmap_gate_up",
+        operation=_gate(activation) + "_train" * keep_preact,
+        epilogue=Epilogue(
+            function=_activate, activation=activation, inputs=tuple(aux), outputs=outputs
+        ),
+        out_dtype=x.dtype,
+    )
+    return _checked(Problem(spec, x, wi, bias, tuple(aux.values())))
+
+
+def hidden(preact: Parts, activation: Activation, mask: Array | None = None) -> Array:
+    """`gate_up`'s epilogue alone, in f32, on whole arrays."""
+    parts = [part.astype(jnp.float32) for part in unstack(preact)]
+    return activation.hidden(parts, None if mask is None else mask.astype(jnp.float32))
+
+
+def _differentiate(
+    activation: Activation, dhidden: Tiles, preact: Tiles, mask: Tiles = ()
+) -> dict[str, Tiles]:
+    dpreact, hidden = activation.backward(dhidden[0], preact, *mask)
+    return {"dpreact": dpreact, "hidden": [hidden]}
+
+
+def gate_up_grad(
+    dy: Array,
+    wo: Array,
+    preact: Parts,
+    activation: Activation,
+    *,
+    mask: Array | None = None,
+    with_hidden: bool = True,
+) -> Problem:
+    """Its outputs are the pre-activations' gradient, in their place, and the hidden value again.
+
+    Args:
+        dy: `[T, D]`, the gradient of `hidden @ wo`.
+        wo: `[F, D]`.
+        preact: from `gate_up`.
+        activation: as given to `gate_up`.
+        mask: as given to `gate_up`.
+        with_hidden: whether to write the hidden value.
+    """
+    aux = {"preact": preact} | ({} if mask is None else {"mask": (mask,)})
+    outputs = (Output("dpreact", like="preact", in_place=True), Output("hidden"))[: 1 + with_hidden]
+    spec = MatmulSpec(
+        name="shardmap_gate_up_grad",
+        operation=f"{_gate(activation)}_grad",
+        epilogue=Epilogue(
+            function=_differentiate, activation=activation, inputs=tuple(aux), outputs=outputs
+        ),
+        out_dtype=dy.dtype,
+        transpose_b=True,
+    )
+    return _checked(Problem(spec, dy, (wo,), (), tuple(aux.values())))
+
+
+def _accumulate(_: None, product: Tiles, accumulator: Tiles = ()) -> dict[str, Tiles]:
+    if not accumulator:
+        return {"out": product}
+    return {"out": [new + old for new, old in zip(product, accumulator, strict=True)]}
+
+
+def matmul(
+    a: Array,
+    b: Array,
+    *,
+    transpose_a: bool = False,
+    transpose_b: bool = False,
+    contract: int = 1,
+    bias: Array | None = None,
+    accumulator: Array | None = None,
+    out_dtype: DTypeLike | None = None,
+    paired: bool = False,
+) -> Problem:
+    """Its output is `a @ b + bias + accumulator`, in `out_dtype` or else in the type of `a`.
+
+    `bias` has the shape of N, and `accumulator` that of the output, which may take its place.
+    The other arguments are as in `MatmulSpec`.
+    """
+    aux = {} if accumulator is None else {"accumulator": (accumulator,)}
+    output = Output("out", like="accumulator", in_place=True) if aux else Output("out", like="b")
+    spec = MatmulSpec(
+        name="shardmap_matmul",
+        operation=f"matmul_{'nt'[transpose_a]}{'nt'[transpose_b]}",
+        epilogue=Epilogue(function=_accumulate, inputs=tuple(aux), outputs=(output,)),
+        out_dtype=jnp.dtype(a.dtype if out_dtype is None else out_dtype),
+        transpose_a=transpose_a,
+        transpose_b=transpose_b,
+        contract=contract,
+        paired=paired,
+    )
+    return _checked(Problem(spec, a, (b,), () if bias is None else (bias,), tuple(aux.values())))
+
+
+def _gate(activation: Activation) -> str:
+    return "gate_up" if activation.parts == 2 else "up"
+
+
+def _checked(problem: Problem) -> Problem:
+    """A kernel would read past the end of an operand that does not fit the others."""
+    spec, (m, k, n), b = problem.spec, problem.dims, problem.b[0]
+    both = f"a is {jax.typeof(problem.a)} and b is {jax.typeof(b)}"
+    if problem.dtype != b.dtype or not {b.dtype, spec.out_dtype} <= set(FLOATS):
+        raise TypeError(f"{both}. Use one of bfloat16, float16 and float32 for both.")
+    depth = b.shape[-spec.contract :] if spec.transpose_b else b.shape[: spec.contract]
+    if k != depth:
+        raise ValueError(f"{both}, which contracts {k} with {depth}. Make these sizes equal.")
+    shapes = [(m + n[-1:], (*m, 2, n[-1])) if problem.is_fused else (m + n,)]
+    allowed = [(n,), *shapes * len(problem.aux_inputs)]
+    inputs = zip(("bias", *spec.epilogue.inputs), (problem.bias, *problem.aux_inputs), strict=True)
+    for (name, parts), options in zip(inputs, allowed, strict=True):
+        if wrong := [part.shape for part in parts if part.shape not in options]:
+            raise ValueError(f"{name} has shape {wrong[0]}. These operands need {options[0]}.")
+    return problem

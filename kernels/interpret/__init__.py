@@ -1,0 +1,1 @@
+"""Runs kernels on a CPU. Every private import of JAX and Triton is in this package."""

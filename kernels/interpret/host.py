@@ -1,0 +1,24 @@
+"""Runs an interpreted kernel from inside any traced program.
+
+The interpreters keep global state, and Pallas's carry IO effects. Called in place, they collide
+when several devices run at once, and `jax.checkpoint` refuses them. So each call leaves the
+program through a pure callback and runs alone, on one CPU device, in one worker thread.
+"""
+
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import jax
+import numpy as np
+
+_WORKER = ThreadPoolExecutor(max_workers=1, thread_name_prefix="shardmap-interpreter")
+
+
+def on_host(interpret: Callable[[Any], Any], operands: Any, out_types: Any) -> Any:
+    """`interpret(operands)` on NumPy arrays, as a call with no effects."""
+
+    def callback(operands: Any) -> Any:
+        return _WORKER.submit(interpret, jax.tree.map(np.asarray, operands)).result()
+
+    return jax.pure_callback(callback, out_types, operands)

@@ -1,0 +1,79 @@
+"""Runs a Triton kernel in Triton's interpreter on NumPy arrays, without torch.
+
+Every use of Triton's internals is here.
+"""
+
+import inspect
+from typing import Any
+from unittest import mock
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import triton.language as tl
+from triton.runtime import interpreter
+from triton.runtime.jit import JITFunction
+
+_BUILDER = interpreter.interpreter_builder
+
+
+class _Pointer:
+    """The two things that the interpreter asks of a tensor."""
+
+    def __init__(self, array: np.ndarray) -> None:
+        self.array = np.ascontiguousarray(array)
+        self.dtype = self.array.dtype.name
+
+    def data_ptr(self) -> int:
+        return self.array.ctypes.data
+
+
+class _InPlace(interpreter.GridExecutor):  # type: ignore[misc]
+    """The arrays are on the host already, so nothing is copied there or back."""
+
+    def _init_args_hst(self, args: Any, kwargs: Any) -> tuple[Any, Any]:
+        return args, kwargs
+
+    def _restore_args_dev(self, *_: Any) -> None:
+        pass
+
+
+def _values(handle: Any) -> np.ndarray:
+    return handle.data.view(jnp.bfloat16) if handle.dtype == tl.bfloat16 else handle.data
+
+
+def _dot(a: Any, b: Any, total: Any, *_: Any) -> Any:
+    product = _values(a).astype(np.float32) @ _values(b).astype(np.float32)
+    return interpreter.TensorHandle(product + total.data, tl.float32)
+
+
+def _cast(source: Any, target: Any) -> Any:
+    if target.scalar == tl.bfloat16:
+        data = _values(source).astype(jnp.bfloat16).view(np.uint16)
+    else:
+        data = _values(source).astype(interpreter._get_np_dtype(target))
+    return interpreter.TensorHandle(data, target.scalar)
+
+
+def _program_id(axis: int) -> Any:
+    """With no dimensions. Triton 3.6 gives it one, and NumPy will not make an index of that."""
+    return interpreter.TensorHandle(np.array(_BUILDER.grid_idx[axis], np.int32), tl.int32)
+
+
+def interpret(
+    kernel: Any, programs: int, arrays: dict[str, Any], constants: dict[str, Any]
+) -> None:
+    """Runs `kernel`, which writes its outputs among `arrays` in place."""
+    arguments = jax.tree.map(_Pointer, arrays)
+    for name, value in constants.items():
+        arguments[name] = value.fn if isinstance(value, JITFunction) else value
+    function = interpreter.InterpretedFunction(kernel.fn).rewrite()
+    executor = _InPlace(function, list(inspect.signature(kernel.fn).parameters), (programs,))
+    # The interpreter holds bf16 as raw bits. Its own dot multiplies those, and its cast truncates.
+    mended: dict[str, Any] = {
+        "create_dot": _dot,
+        "cast_impl": _cast,
+        "create_get_program_id": _program_id,
+    }
+    with mock.patch.multiple(_BUILDER, **mended), np.errstate(all="ignore"):
+        executor(**arguments)

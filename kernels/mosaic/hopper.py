@@ -1,0 +1,284 @@
+"""The Hopper main loop, in Mosaic GPU: which tiles a block takes, and how their data moves.
+
+A producer warpgroup keeps a pipeline of shared-memory stages full with TMA loads. It runs on
+across tiles, so the next tile loads during this tile's epilogue. Consumers multiply the stages
+with wgmma, and move the epilogue's arrays through shared memory a chunk at a time.
+
+TMA reads zeros past an array's edge and drops writes there, so sizes need not fill a tile.
+"""
+
+import dataclasses
+import functools
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from ..spec import Problem
+from .hopper_tiles import CHUNK_ROWS, CONSUMERS, OUT_SLOTS, GpuTiles, chunk_columns
+
+type Ref = Any
+
+
+@dataclasses.dataclass(frozen=True)
+class TileScheduler:
+    """Deals tiles to clusters along a snake, so that neighbours share operands in L2.
+
+    As many clusters as the chip holds make a wave, and take the wave's tiles in rotation. With
+    one wave they are persistent. With several, a multiprocessor falls free whenever a block ends,
+    and a collective's kernel can start there.
+    """
+
+    problem: Problem
+    tiles: GpuTiles
+    cores: int
+
+    @property
+    def grid(self) -> tuple[int, int]:
+        (m, _, n), tiles = self.problem.sizes, self.tiles
+        return pl.cdiv(m, tiles.m * tiles.cluster), pl.cdiv(n, tiles.n)
+
+    @property
+    def total(self) -> int:
+        return self.grid[0] * self.grid[1]
+
+    @property
+    def resident(self) -> int:
+        return max(self.cores // self.tiles.cluster, 1)
+
+    @property
+    def most_turns(self) -> int:
+        persistent = pl.cdiv(self.total, self.resident)
+        return min(self.tiles.wave or persistent, persistent)
+
+    @property
+    def clusters(self) -> int:
+        """How many are launched."""
+        waves, rest = divmod(self.total, self.resident * self.most_turns)
+        return waves * self.resident + min(rest, self.resident)
+
+    def turns(self) -> Array:
+        """How many tiles this block takes."""
+        left = _div(self.total - self._first() + self.resident - 1, self.resident)
+        return jnp.minimum(left, self.most_turns)
+
+    def corner(self, turn: Array) -> tuple[Array, Array]:
+        """The first row and column of this block's tile."""
+        index, tiles = self._first() + turn * self.resident, self.tiles
+        i, j = plgpu.planar_snake(index, self.grid, 1, tiles.band)
+        if tiles.cluster > 1:
+            i = i * tiles.cluster + lax.axis_index("block")
+        return i * tiles.m, j * tiles.n
+
+    def _first(self) -> Array:
+        cluster = lax.axis_index("cluster")
+        wave, place = _div(cluster, self.resident), _rem(cluster, self.resident)
+        return wave * (self.resident * self.most_turns) + place
+
+
+def scratch_types(problem: Problem, tiles: GpuTiles) -> dict[str, Any]:
+    """The shared memory and barriers of a `MainLoop`."""
+    spec, stages, parts = problem.spec, tiles.stages, problem.accumulators
+    # Each consumer's rows of `a` are a buffer of their own: TMA fills only contiguous memory,
+    # and the rows of a transposed tile are not.
+    a_tile = (tiles.k, tiles.rows) if spec.transpose_a else (tiles.rows, tiles.k)
+    b_tile = (tiles.n, tiles.k) if spec.transpose_b else (tiles.k, tiles.n)
+    chunk = (CHUNK_ROWS, chunk_columns(problem))
+    aux_tiles = sum(map(problem.count, problem.aux_inputs))
+    # Both blocks of a cluster write to a stage, so it is empty once the consumers of both say so.
+    emptied = functools.partial(plgpu.ClusterBarrier, collective_axes=("block",))
+    return {
+        "a_smem": _swizzled((stages, tiles.sharers, *a_tile), problem.dtype),
+        "b_smem": _swizzled((stages, parts, *b_tile), problem.dtype),
+        "out_smem": _swizzled((CONSUMERS, OUT_SLOTS, *chunk), spec.out_dtype),
+        "aux_smem": [
+            _swizzled((CONSUMERS, problem.count(aux), *chunk), aux[0].dtype)
+            for aux in problem.aux_inputs
+        ],
+        # A waiter must see every phase of a barrier, so each team has its own `filled` ones.
+        "filled": plgpu.Barrier(
+            num_arrivals=tiles.sharers + parts, num_barriers=tiles.teams * stages
+        ),
+        "emptied": (emptied if tiles.cluster > 1 else plgpu.Barrier)(
+            num_arrivals=tiles.sharers, num_barriers=stages
+        ),
+        "aux_filled": (
+            plgpu.Barrier(num_arrivals=aux_tiles, num_barriers=CONSUMERS) if aux_tiles else None
+        ),
+    }
+
+
+def _swizzled(shape: tuple[int, ...], dtype: jnp.dtype) -> Any:
+    swizzle = plgpu.find_swizzle(shape[-1] * dtype.itemsize * 8)
+    transforms = (
+        plgpu.TilingTransform((8, swizzle // dtype.itemsize)),  # type: ignore[abstract]
+        plgpu.SwizzleTransform(swizzle),  # type: ignore[abstract]
+    )
+    return plgpu.SMEM(shape, dtype, transforms=transforms)
+
+
+@dataclasses.dataclass(frozen=True)
+class MainLoop:
+    """One block's view of the kernel.
+
+    Its tiles are numbered by `turn`, and their K steps run on as one `step` count, which places
+    them in the pipeline. In `gmem`, an array that stacks gate and up is `[rows, 2 * columns]`.
+    """
+
+    problem: Problem
+    tiles: GpuTiles
+    scheduler: TileScheduler
+    gmem: Problem
+    out_gmem: Sequence[Sequence[Ref]]
+    a_smem: Ref
+    b_smem: Ref
+    out_smem: Ref
+    aux_smem: Sequence[Ref]
+    filled: Ref
+    emptied: Ref
+    aux_filled: Ref
+
+    @property
+    def k_steps(self) -> int:
+        return pl.cdiv(self.problem.sizes.k, self.tiles.k)
+
+    def _part(self, refs: Sequence[Ref], part: int) -> tuple[Ref, int]:
+        """The array that holds the gate or the up, and the column at which it starts."""
+        return (refs[part], 0) if len(refs) > 1 else (refs[0], part * self.problem.sizes.n)
+
+    def _filled(self, turn: Array, stage: Array) -> Ref:
+        return self.filled.at[_rem(turn, self.tiles.teams) * self.tiles.stages + stage]
+
+    def produce(self, turns: Array) -> None:
+        """Loads every stage of every tile, each as soon as its place is empty."""
+        spec, tiles = self.problem.spec, self.tiles
+        multicast = "block" if tiles.cluster > 1 else None
+
+        @pl.loop(jnp.int32(0), turns)
+        def _(turn: Array) -> None:
+            row, column = self.scheduler.corner(turn)
+
+            @pl.loop(jnp.int32(0), jnp.int32(self.k_steps))
+            def _(k_step: Array) -> None:
+                step = turn * self.k_steps + k_step
+                stage = _rem(step, tiles.stages)
+                pl.when(step >= tiles.stages)(lambda: plgpu.barrier_wait(self.emptied.at[stage]))
+                filled = self._filled(turn, stage)
+                ks = pl.ds(k_step * tiles.k, tiles.k)
+                for share in range(tiles.sharers):
+                    ms = pl.ds(row + share * tiles.rows, tiles.rows)
+                    a_gmem = self.gmem.a.at[(ks, ms) if spec.transpose_a else (ms, ks)]
+                    plgpu.copy_gmem_to_smem(a_gmem, self.a_smem.at[stage, share], filled)
+                for part in range(self.problem.accumulators):
+                    b_gmem, start = self._part(self.gmem.b, part)
+                    ns = pl.ds(start + column, tiles.n)
+                    plgpu.copy_gmem_to_smem(
+                        b_gmem.at[(ns, ks) if spec.transpose_b else (ks, ns)],
+                        self.b_smem.at[stage, part],
+                        filled,
+                        collective_axes=multicast,
+                    )
+
+        # Leave no phase of a barrier unseen, and stay while the other block can still arrive here.
+        steps = turns * self.k_steps
+
+        @pl.loop(jnp.maximum(steps - tiles.stages, 0), steps)
+        def _(step: Array) -> None:
+            plgpu.barrier_wait(self.emptied.at[_rem(step, tiles.stages)])
+
+    def multiply(self, turn: Array, share: Array, *acc_refs: Ref) -> list[Array]:
+        """One consumer's rows of one tile, for each accumulator."""
+        spec, first = self.problem.spec, turn * self.k_steps
+
+        def release(step: Array) -> None:
+            plgpu.barrier_arrive(self.emptied.at[_rem(step, self.tiles.stages)])
+
+        @pl.loop(jnp.int32(0), jnp.int32(self.k_steps))
+        def _(k_step: Array) -> None:
+            stage = _rem(first + k_step, self.tiles.stages)
+            plgpu.barrier_wait(self._filled(turn, stage))
+            a_smem = self.a_smem.at[stage, share]
+            for part, acc_ref in enumerate(acc_refs):
+                b_smem = self.b_smem.at[stage, part]
+                plgpu.wgmma(
+                    acc_ref,
+                    a_smem.transpose((1, 0)) if spec.transpose_a else a_smem,
+                    b_smem.transpose((1, 0)) if spec.transpose_b else b_smem,
+                )
+            # This step's products stay in flight, so only the step before has let go of its stage.
+            plgpu.wgmma_wait(len(acc_refs))
+            pl.when(k_step > 0)(lambda: release(first + k_step - 1))
+
+        accumulators = [acc_ref[...] for acc_ref in acc_refs]  # Waits for the last products.
+        release(first + self.k_steps - 1)
+        return accumulators
+
+    def chunks(self) -> list[tuple[int, int]]:
+        """The corners of the epilogue's chunks, within one consumer's rows of a tile."""
+        rows = range(0, self.tiles.rows, CHUNK_ROWS)
+        return list(itertools.product(rows, range(0, self.tiles.n, chunk_columns(self.problem))))
+
+    def _chunk(self, refs: Sequence[Ref], part: int, row: Array, column: Array) -> Ref:
+        (ref, start), n = self._part(refs, part), self.problem.sizes.n
+        at = start + column
+        if n % self.tiles.n and ref.shape[1] > n:
+            # Past its part's edge, a chunk would land in the next part. Send it off the array.
+            at = lax.select(column < n, at, ref.shape[1] + part * self.tiles.n + column - n)
+        return ref.at[pl.ds(row, CHUNK_ROWS), pl.ds(at, chunk_columns(self.problem))]
+
+    def prefetch_aux(self, consumer: Array, row: Array, column: Array) -> None:
+        for refs, smem in zip(self.gmem.aux_inputs, self.aux_smem, strict=True):
+            for part in range(smem.shape[1]):
+                plgpu.copy_gmem_to_smem(
+                    self._chunk(refs, part, row, column),
+                    smem.at[consumer, part],
+                    self.aux_filled.at[consumer],
+                )
+
+    def load_aux(self, consumer: Array) -> list[list[Array]]:
+        """The chunk that was last prefetched."""
+        if not self.aux_smem:
+            return []
+        plgpu.barrier_wait(self.aux_filled.at[consumer])
+        tiles = [[smem[consumer, part] for part in range(smem.shape[1])] for smem in self.aux_smem]
+        plgpu.commit_smem()  # Every warp has read this chunk before TMA overwrites it.
+        return tiles
+
+    def load_bias(self, part: int, column: Array) -> Array:
+        (ref, start), width = self._part(self.gmem.bias, part), chunk_columns(self.problem)
+        bias = plgpu.load(
+            ref.at[pl.ds(start + column, width)],
+            layout=plgpu.Layout.WGMMA.reduce(0),
+            optimized=False,
+        )
+        return lax.broadcast_in_dim(bias, (CHUNK_ROWS, width), (1,))
+
+    def store(
+        self, consumer: Array, chunk: int, row: Array, column: Array, results: Sequence[Any]
+    ) -> None:
+        """Writes a tile's `chunk`-th results through the consumer's slots."""
+        stores = [
+            (refs, part, tile)
+            for refs, tiles in zip(self.out_gmem, results, strict=True)
+            for part, tile in enumerate(tiles)
+        ]
+        for number, (refs, part, tile) in enumerate(stores, start=chunk * len(stores)):
+            slot = self.out_smem.at[consumer, number % OUT_SLOTS]
+            # Slots restart with each tile, so its first store waits for all earlier ones.
+            plgpu.wait_smem_to_gmem(OUT_SLOTS - 1 if number else 0, wait_read_only=True)
+            slot[...] = tile
+            plgpu.commit_smem()
+            plgpu.copy_smem_to_gmem(slot, self._chunk(refs, part, row, column))
+
+
+def _div(x: Array, y: int) -> Array:
+    # `//` and `%` spend instructions on negative numbers, which do not occur here.
+    return lax.div(x, jnp.int32(y))
+
+
+def _rem(x: Array, y: int) -> Array:
+    return lax.rem(x, jnp.int32(y))

@@ -1,0 +1,194 @@
+"""What to compute: a matmul and its epilogue, as data that every backend reads."""
+
+import dataclasses
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from .activations import Activation
+
+FLOATS = (jnp.dtype(jnp.bfloat16), jnp.dtype(jnp.float16), jnp.dtype(jnp.float32))
+
+# One array, or the gate's and the up's as they are stored: a pair, or one `[rows, 2, columns]`.
+type Parts = tuple[Array, ...]
+
+
+@dataclasses.dataclass(frozen=True)
+class Output:
+    """One result of an epilogue.
+
+    Attributes:
+        name: its key in what the epilogue's function returns.
+        like: `"b"` or an input's name, if it has parts stored as that has. None for `[M, N]`.
+        in_place: whether it may overwrite the input that it is `like`.
+    """
+
+    name: str
+    like: str | None = None
+    in_place: bool = False
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Epilogue:
+    """Elementwise work on the accumulators, before anything is written.
+
+    Attributes:
+        function: takes `activation`, the accumulators, and each input by name. Returns each
+            output by name. Every value is a list of f32 tiles, one for each part.
+        activation: None for a plain matmul.
+        inputs: the names of `Problem.aux_inputs`.
+        outputs: in the order that backends return them.
+    """
+
+    function: Callable[..., Mapping[str, Sequence[Array]]]
+    activation: Activation | None = None
+    inputs: tuple[str, ...] = ()
+    outputs: tuple[Output, ...]
+
+    def __call__(
+        self, accumulators: Sequence[Array], aux_inputs: Sequence[Sequence[Array]]
+    ) -> list[Sequence[Array]]:
+        named = dict(zip(self.inputs, aux_inputs, strict=True))
+        results = self.function(self.activation, accumulators, **named)
+        return [results[output.name] for output in self.outputs]
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class MatmulSpec:
+    """The static half of `epilogue(a @ b + bias)`. Products accumulate in f32.
+
+    Attributes:
+        name: the kernel's, as a profile shows it.
+        operation: its name in a tuning file.
+        epilogue: what is done to the product.
+        out_dtype: of every output.
+        transpose_a: `a` is `[K, M]`, not `[M, K]`.
+        transpose_b: `b` is `[N, K]`, not `[K, N]`.
+        contract: how many axes K has. In a plain matmul, M and N may have several too.
+        precision: as for `jax.lax.dot`.
+        paired: this is the gate's or the up's half of a plain matmul that may be tuned as one.
+    """
+
+    name: str
+    operation: str
+    epilogue: Epilogue
+    out_dtype: jnp.dtype
+    transpose_a: bool = False
+    transpose_b: bool = False
+    contract: int = 1
+    precision: lax.PrecisionLike = None
+    paired: bool = False
+
+
+class Sizes(NamedTuple):
+    """Where an epilogue joins gate and up, `n` counts the columns of one."""
+
+    m: int
+    k: int
+    n: int
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Problem:
+    """A spec and its operands: arrays, or their types, or inside a kernel their refs.
+
+    `bias` is `b` without K. Each of `aux_inputs` has a value for every element of the product.
+    """
+
+    spec: MatmulSpec = dataclasses.field(metadata={"static": True})
+    a: Any
+    b: tuple[Any, ...]
+    bias: tuple[Any, ...] = ()
+    aux_inputs: tuple[tuple[Any, ...], ...] = ()
+
+    def __str__(self) -> str:
+        return f"{self.spec.operation} {'x'.join(map(str, self.sizes))}"
+
+    def with_spec(self, **changes: Any) -> "Problem":
+        return dataclasses.replace(self, spec=dataclasses.replace(self.spec, **changes))
+
+    def abstract(self) -> "Problem":
+        """With types in place of arrays, and so hashable."""
+        return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), self)
+
+    @property
+    def dtype(self) -> jnp.dtype:
+        return self.a.dtype
+
+    @property
+    def is_fused(self) -> bool:
+        return self.spec.epilogue.activation is not None
+
+    @property
+    def dims(self) -> tuple[tuple[int, ...], tuple[int, ...], tuple[int, ...]]:
+        """The axes of M, of K and of N."""
+        a, b, k = self.a.shape, self.b[0].shape, self.spec.contract
+        m, depth = (a[k:], a[:k]) if self.spec.transpose_a else (a[:-k], a[-k:])
+        return m, depth, b[:-k] if self.spec.transpose_b else b[k:]
+
+    @property
+    def sizes(self) -> Sizes:
+        m, k, n = self.dims
+        return Sizes(math.prod(m), math.prod(k), n[-1] if self.is_fused else math.prod(n))
+
+    @property
+    def accumulators(self) -> int:
+        return self.count(self.b)
+
+    @property
+    def flops(self) -> int:
+        return 2 * math.prod(self.sizes) * self.accumulators
+
+    def count(self, parts: Sequence[Any]) -> int:
+        """How many tiles of `parts` the epilogue has for each tile of the product."""
+        return 2 if self.is_fused and parts[0].ndim == 3 else len(parts)
+
+    def bytes_per_element(self, arrays: Sequence[Sequence[Any]]) -> int:
+        """What these inputs or outputs of the epilogue hold for one element of the product."""
+        return sum(self.count(parts) * parts[0].dtype.itemsize for parts in arrays)
+
+    @property
+    def out_types(self) -> tuple[tuple[jax.ShapeDtypeStruct, ...], ...]:
+        (m, _, n), epilogue = self.dims, self.spec.epilogue
+        shapes: dict[str | None, list[tuple[int, ...]]] = {
+            None: [m + n[-1:]],
+            "b": [m + n] * len(self.b),
+        }
+        for name, parts in zip(epilogue.inputs, self.aux_inputs, strict=True):
+            shapes[name] = [part.shape for part in parts]
+        return tuple(
+            tuple(jax.ShapeDtypeStruct(shape, self.spec.out_dtype) for shape in shapes[output.like])
+            for output in epilogue.outputs
+        )
+
+    @property
+    def input_output_aliases(self) -> dict[int, int]:
+        """For each of `aux_inputs` that is overwritten, the output that takes its place."""
+        epilogue = self.spec.epilogue
+        wanted = {
+            epilogue.inputs.index(str(output.like)): number
+            for number, output in enumerate(epilogue.outputs)
+            if output.in_place
+        }
+        dtype = self.spec.out_dtype
+        return {i: out for i, out in wanted.items() if self.aux_inputs[i][0].dtype == dtype}
+
+    def out_of_place(self) -> "Problem":
+        """The same, overwriting nothing."""
+        epilogue = self.spec.epilogue
+        outputs = tuple(dataclasses.replace(out, in_place=False) for out in epilogue.outputs)
+        return self.with_spec(epilogue=dataclasses.replace(epilogue, outputs=outputs))
+
+
+def unstack(parts: Parts) -> list[Array]:
+    """The gate and the up as matrices, or the one matrix of an ungated MLP."""
+    return [parts[0][:, 0], parts[0][:, 1]] if parts[0].ndim == 3 else list(parts)
+
+
+def round_up(size: int, multiple: int) -> int:
+    return size + -size % multiple

@@ -1,0 +1,1 @@
+"""The Triton backend: its tiles, its launchers, and epilogues translated from JAX."""

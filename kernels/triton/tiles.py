@@ -1,0 +1,107 @@
+"""Tile sizes for the Triton kernel."""
+
+import dataclasses
+
+from ..backend import UnsupportedError
+from ..hardware import Device
+from ..spec import Problem, round_up
+
+# Left alone, Triton writes the newest PTX that it knows, and the ptxas that JAX runs may be older.
+# These are the oldest versions that serve each compute capability, and one for any other.
+_PTX_VERSIONS = {80: 80, 90: 80, 100: 86, 103: 88, None: 87}
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class TritonTiles:
+    """Block sizes of a local `[M, K] @ [K, N]`.
+
+    Attributes:
+        m: rows of a tile.
+        n: columns of a tile, in each of gate and up where there are both.
+        k: the depth of one step.
+        stages: the depth of the load pipeline.
+        warps: warps in a program.
+        group: how many rows of tiles are walked together.
+        persistent: launch one program for each multiprocessor, not one for each tile.
+    """
+
+    m: int = 128
+    n: int = 128
+    k: int = 64
+    stages: int = 3
+    warps: int = 8
+    group: int = 8
+    persistent: bool = False
+
+    def __post_init__(self) -> None:
+        for name, (low, high) in {
+            "m": (16, 256),
+            "n": (16, 256),
+            "k": (16, 256),
+            "warps": (1, 16),
+        }.items():
+            if not low <= (size := getattr(self, name)) <= high or size.bit_count() != 1:
+                raise ValueError(
+                    f"TritonTiles.{name} is {size}. Use a power of two from {low} to {high}."
+                )
+        for name in ("stages", "group"):
+            if getattr(self, name) < 1:
+                raise ValueError(f"TritonTiles.{name} is {getattr(self, name)}. Use 1 or more.")
+
+    def options(self, device: Device) -> dict[str, int]:
+        """For Triton's compiler."""
+        return {
+            "num_warps": self.warps,
+            "num_stages": self.stages,
+            "enable_fp_fusion": True,
+            "ptx_version": _PTX_VERSIONS[device.sm],
+        }
+
+    def stage_bytes(self, problem: Problem) -> int:
+        return (self.m + problem.accumulators * self.n) * self.k * problem.dtype.itemsize
+
+
+def fit(tiles: TritonTiles, problem: Problem, device: Device, overlapped: bool) -> TritonTiles:
+    """Persistent programs would hold every multiprocessor, and keep a collective from starting."""
+    if (needed := tiles.stages * tiles.stage_bytes(problem)) > device.scratch:
+        raise UnsupportedError(
+            f"{tiles} needs {needed} bytes of shared memory in {problem}, and a {device.kind} has "
+            f"{device.scratch}. Use fewer stages or smaller tiles."
+        )
+    return dataclasses.replace(tiles, persistent=tiles.persistent and not overlapped)
+
+
+def candidates(problem: Problem, device: Device, cores: int) -> list[TritonTiles]:
+    """The default tiles, then others that are worth timing."""
+    (m, k, n), parts = problem.sizes, problem.accumulators
+    is_16_bit = problem.dtype.itemsize == 2
+    # The epilogue holds a whole tile of each array that it reads, which leaves fewer registers.
+    read = problem.bytes_per_element(problem.aux_inputs)
+    columns = 64 if read > 4 else 256 if is_16_bit and not read and (device.sm or 0) >= 90 else 128
+    height = _shrink(128, m)
+    width = _shrink(max(columns // parts, 32), n)
+
+    def count() -> int:
+        return round_up(m, height) // height * (round_up(n, width) // width)
+
+    while width > 32 and 2 * count() <= cores:
+        width //= 2
+    tiles = TritonTiles(
+        m=height,
+        n=width,
+        k=_shrink(64 if is_16_bit else 32, k),
+        warps=8 if height == 128 else 4,
+        persistent=device.sm == 90 and count() > cores,
+    )
+    stages = (device.scratch - 33 * 1024) // tiles.stage_bytes(problem)
+    return [
+        dataclasses.replace(tiles, stages=max(2, min(4, stages))),
+        TritonTiles(n=256 // parts, stages=3),
+        TritonTiles(n=128 // parts, stages=4, warps=4),
+        TritonTiles(n=128 // parts, stages=4, persistent=True),
+    ]
+
+
+def _shrink(tile: int, size: int) -> int:
+    """`tile`, or the power of two from 16 up that already covers `size`."""
+    return max(16, min(tile, 1 << (size - 1).bit_length()))

@@ -1,0 +1,97 @@
+"""The keywords that `mlp`, `gemm`, `plan` and the layers share."""
+
+import dataclasses
+import functools
+from collections.abc import Mapping
+from typing import Any, Literal
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.typing import DTypeLike
+
+from ..kernels import dispatch
+from ..kernels.spec import FLOATS
+
+type Overlap = bool | Literal["auto"]
+type Save = Literal["preact", "nothing"]
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Options:
+    """See `mlp` for what each means."""
+
+    dtype: DTypeLike | None = None
+    reduce_dtype: DTypeLike | None = None
+    precision: lax.PrecisionLike = None
+    backend: str = "auto"
+    interpret: bool = False
+    overlap: Overlap = "auto"
+    save: Save = "preact"
+    chunks: int = 1
+
+    @classmethod
+    def among(cls, arguments: Mapping[str, Any]) -> "Options":
+        """From a function's `locals()`, or a layer's fields."""
+        return cls(**{field.name: arguments[field.name] for field in dataclasses.fields(cls)})
+
+    def resolved(self, x: DTypeLike) -> "Options":
+        """Checked, and with defaults filled in for an `x` of this type.
+
+        JAX's default precision is read now: the backward pass is traced after its context ends.
+        """
+        _check_choice("backend", self.backend, dispatch.NAMES)
+        _check_choice("overlap", self.overlap, ("auto", True, False))
+        _check_choice("save", self.save, ("preact", "nothing"))
+        if not isinstance(self.interpret, bool):
+            raise TypeError(f"interpret is {self.interpret!r}. Pass True or False.")
+        chunks = self.chunks
+        if isinstance(chunks, bool) or not isinstance(chunks, int | np.integer) or chunks < 1:
+            raise ValueError(f"chunks is {chunks!r}. Pass a whole number from 1 up.")
+        if self.dtype is None:
+            dtype = _float_type("dtype defaults to the type of x, which", x)
+        else:
+            dtype = _float_type("dtype", self.dtype)
+        reduce_dtype = dtype if self.reduce_dtype is None else self.reduce_dtype
+        return dataclasses.replace(
+            self,
+            dtype=dtype,
+            reduce_dtype=_float_type("reduce_dtype", reduce_dtype),
+            precision=_precision(self.precision),
+            chunks=int(chunks),
+        )
+
+
+def _check_choice(name: str, value: object, known: tuple[object, ...]) -> None:
+    if not isinstance(value, str | bool) or value not in known:
+        raise ValueError(f"{name}={value!r} is unknown. Use one of {', '.join(map(repr, known))}.")
+
+
+def _float_type(name: str, dtype: Any) -> jnp.dtype:
+    try:
+        if (parsed := jnp.dtype(dtype)) in FLOATS:
+            return parsed
+        shown = str(parsed)
+    except TypeError:
+        shown = repr(dtype)
+    raise TypeError(f"{name} is {shown}. Use jnp.bfloat16, jnp.float16 or jnp.float32.")
+
+
+def _precision(precision: Any) -> lax.PrecisionLike:
+    if precision is None:
+        precision = jax.config.jax_default_matmul_precision or lax.Precision.DEFAULT
+    try:
+        return _taken_by_dot(tuple(precision) if isinstance(precision, list) else precision)
+    except (ValueError, TypeError) as error:
+        raise ValueError(
+            f"precision={precision!r} is not one that jax.lax.dot takes. Use None, 'default', "
+            "'high', 'highest' or a jax.lax.Precision."
+        ) from error
+
+
+@functools.cache
+def _taken_by_dot(precision: lax.PrecisionLike) -> lax.PrecisionLike:
+    square = jax.ShapeDtypeStruct((1, 1), jnp.float32)
+    jax.eval_shape(lambda a: lax.dot(a, a, precision=precision), square)
+    return precision

@@ -1,0 +1,45 @@
+"""Compares results tile by tile. One norm over a large array would pass a dead tile."""
+
+import functools
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+_TILE = (16, 32)  # No kernel writes less at a time.
+
+
+@jax.jit
+def worst_error(got: Any, want: Any) -> Array:
+    """The largest relative error (Frobenius) of any tile of any result. NaN if any holds a NaN."""
+    return jnp.stack(jax.tree.leaves(jax.tree.map(_worst_tile, got, want))).max()
+
+
+def _worst_tile(got: Array, want: Array) -> Array:
+    def squares(x: Array) -> Array:
+        x = x.reshape(len(x), -1)
+        x = jnp.pad(x * x, [(0, -size % side) for size, side in zip(x.shape, _TILE, strict=True)])
+        return x.reshape(-1, _TILE[0], x.shape[1] // _TILE[1], _TILE[1]).sum((1, 3))
+
+    if got.shape != want.shape:
+        raise ValueError(f"The result has shape {got.shape}, and should have {want.shape}.")
+    want = want.astype(jnp.float32)
+    # A tile at an edge may hold few values, and those small. It is measured against a usual one.
+    usual = jnp.mean(want * want) * min(math.prod(_TILE), want.size)
+    errors = squares(got.astype(jnp.float32) - want) / jnp.maximum(squares(want), usual)
+    return jnp.sqrt(jnp.where(jnp.isnan(errors).any(), jnp.nan, errors.max()))
+
+
+def spoil(results: Any) -> None:
+    """Overwrites results before their memory is freed.
+
+    Or the next program could be given that memory, leave a tile unwritten, and still seem right.
+    """
+    jax.block_until_ready(_spoiled(results))
+
+
+@functools.partial(jax.jit, donate_argnums=0)
+def _spoiled(results: Any) -> Any:
+    return jax.tree.map(lambda x: x * jnp.nan, results)

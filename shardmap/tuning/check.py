@@ -1,0 +1,138 @@
+"""`shardmap check`: whether each kernel is right on this device, and how it compares with XLA."""
+
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from ..fused_mlp import mlp
+from ..kernels.backend import Backend
+from ..kernels.dispatch import KERNELS, backend_type, describe
+from ..kernels.hardware import Device
+from ..progress import progress
+from ..tables import format_table, printable
+from .accuracy import spoil, worst_error
+from .clocks import Clock, device_clock
+from .float64 import TOLERANCE
+from .timing import Result, benchmark, first_line
+from .workloads import Matmul, Shape, Workload, operations, precision_for, whole_mlps
+
+_SHORT_LIST = ("gate_up_train", "gate_up_grad", "matmul_y")
+_SECONDS_EACH = 0.2
+_ALL_ROWS_UP_TO = 1024
+_ROW_STRIDE = 13  # Under the rows of any tile. Being odd, it visits every place in a tile.
+
+
+class Row(NamedTuple):
+    work: str
+    backend: str
+    tiles: str
+    result: Result
+    baseline: Result | None
+
+    def cells(self) -> list[str]:
+        result, baseline = self.result, self.baseline
+        verdict = "WRONG" if str(result.failure).startswith("wrong") else "FAILED"
+        return [
+            *self[:3],
+            verdict if result.failure else "right",
+            "" if result.error is None else f"{result.error:.1e}",
+            f"{result.median * 1e3:.3f}" if result.samples else "",
+            f"{baseline.median / result.median:.2f}"
+            if result.samples and baseline and baseline.samples
+            else "",
+        ]
+
+
+def against_float64(workload: Matmul, inputs: Sequence[Any]) -> Callable[..., Result]:
+    """A test of a backend and its tiles, run as `mlp` would, on rows that cross every tile."""
+    dtype = inputs[0].dtype
+    rows = slice(
+        None, None, _ROW_STRIDE if workload.problem(dtype).sizes.m > _ALL_ROWS_UP_TO else 1
+    )
+    want = functools.cache(lambda: workload.exact(*jax.device_get(inputs), rows))
+
+    def test(backend: Backend, tiles: Any = None) -> Result:
+        try:
+            got = jax.jit(workload.on(backend, tiles, in_place=True))(*inputs)
+            error = float(worst_error(jax.tree.map(lambda x: x[rows], got), want()))
+            spoil(got)
+        except Exception as failure:  # A compiler may refuse a kernel in any way it likes.
+            return Result(failure=first_line(failure))
+        limit = TOLERANCE[dtype.name]
+        wrong = f"wrong: a tile is {error:.1e} from float64, over {limit:.1e}"
+        return Result(failure=None if error <= limit else wrong, error=error)
+
+    return test
+
+
+def run(
+    workloads: Sequence[tuple[Shape, str]],
+    dtype: jnp.dtype,
+    names: Sequence[str] | None,
+    every_matmul: bool,
+) -> bool:
+    """Prints a table, and returns whether every kernel compiled and was right."""
+    device, clock = Device.default(), device_clock()
+    interpret, backends = device.platform == "cpu", {}
+    for name in names or KERNELS:
+        backend = backend_type(name)(device=device, interpret=interpret)
+        if not (why := backend.unsupported(operations(*workloads[0])[0].problem(dtype))):
+            backends[name] = backend
+        elif names:
+            raise ValueError(f"--backend {name} {why}")
+        else:
+            print(f"Skipped {name}: it {printable(why.split('. ')[0])}.")
+
+    passed = True
+    for shape, form in workloads:
+        rows: list[Row] = []
+        for workload in operations(shape, form):
+            if backends and (every_matmul or workload.name in _SHORT_LIST):
+                with progress(workload.name):
+                    rows += _kernels(workload, backends, dtype, None if interpret else clock)
+        with progress("mlp_train"):
+            step = whole_mlps(shape, form)[1]
+            program, inputs = functools.partial(step.run, mlp), step.random_inputs(dtype)
+            timed = _beside_xla(step, {"auto": program}, inputs, clock)
+            rows.append(Row(step.name, "auto", "", timed["auto"], timed["plain"]))
+        print(f"\n{'x'.join(map(str, shape))}, {form}, {dtype.name}, on {printable(device.kind)}:")
+        header = ["work", "backend", "tiles", "verdict", "worst tile", "ms", "speed over XLA"]
+        print(format_table([header, *(row.cells() for row in rows)], right=3))
+        for row in rows:
+            if row.result.failure:
+                passed = False
+                print(printable(f"{row.work} on {row.backend}: {row.result.failure}"))
+    if interpret:
+        print("\nOn a CPU the kernels are interpreted, so they are checked and not timed.")
+    else:
+        print(f"\nMeasured by the {clock.name}'s clock. A speed over 1 is faster than XLA.")
+    print("Everything is right." if passed else "FAILED. Pass backend='xla' until that is mended.")
+    return passed
+
+
+def _kernels(
+    workload: Matmul, backends: dict[str, Backend], dtype: jnp.dtype, clock: Clock | None
+) -> Iterator[Row]:
+    inputs = workload.random_inputs(dtype)
+    test = against_float64(workload, inputs)
+    exact = {name: test(backend) for name, backend in backends.items()}
+    programs = {name: workload.on(b) for name, b in backends.items() if not exact[name].failure}
+    timed = _beside_xla(workload, programs, inputs, clock) if clock and programs else {}
+    for name, backend in backends.items():
+        result = exact[name]
+        if name in timed:
+            result.failure, result.samples = timed[name].failure, timed[name].samples
+        tiles = describe(backend.configs(workload.problem(dtype))[0])
+        yield Row(workload.name, name, tiles, result, timed.get("plain"))
+
+
+def _beside_xla(
+    workload: Workload, functions: dict[str, Any], inputs: Sequence[Any], clock: Clock
+) -> dict[str, Result]:
+    dtype, want = inputs[0].dtype, workload.reference(inputs)
+    programs = {name: jax.jit(f) for name, f in ({"plain": workload.plain} | functions).items()}
+    with jax.default_matmul_precision(precision_for(dtype)):
+        return benchmark(programs, inputs, want, TOLERANCE[dtype.name], _SECONDS_EACH, clock)

@@ -1,0 +1,133 @@
+"""`shardmap demo`, on models in folders. `.ci/run` runs it on the hub's model too."""
+
+import os
+import re
+import socket
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import reference
+from helpers import mlp_args, normal
+from models import D, F, weights, write_model
+
+from shardmap.checkpoints import hub
+from shardmap.cli import demo
+from shardmap.cli.commands import main
+from shardmap.tuning import float64
+
+
+@pytest.mark.parametrize("activation", reference.ACTIVATIONS)
+def test_the_demos_float64_agrees_with_the_tests(activation):
+    args, target = mlp_args((2, 3), 8, 12), normal((2, 3, 8), seed=1)
+    y, grads = reference.mlp(args, reference.mlp(args, target, activation)[0] - target, activation)
+    got = float64.mlp_and_gradients(activation, *args.values(), target)
+    assert max(map(reference.error, got, [y, *grads.values()])) < 1e-7
+
+
+def test_demo_runs_both_faults_on_kernels(tmp_path, capsys):
+    assert (
+        main(["demo", "--model", str(write_model(tmp_path, "t5")), "--backend", "pallas_tpu"]) == 0
+    )
+    out, err = capsys.readouterr()
+    assert f"D={D}, F={F}, gelu_tanh, bfloat16, on 8 x cpu" in out
+    errors = [float(e) for row in re.findall(r"(?m)^pallas_tpu +(.*)", out) for e in row.split()]
+    assert len(errors) == 8
+    assert 1e-4 < min(errors) <= max(errors) < 1.5e-2
+    assert len(re.findall(r"(?m)^audit's findings +[1-9] +0 +0$", out)) == 2
+    assert re.search(r"(?m)^all-to-all +\d+: [\d.]+ \w+ +- +-$", out)
+    assert "Running pallas_tpu" in err
+
+
+def test_demo_fails_when_a_result_is_wrong(tmp_path, capsys, monkeypatch):
+    right = demo.mlp
+    monkeypatch.setattr(demo, "mlp", lambda *args, **options: right(*args, **options) * 1.05)
+    assert main(["demo", "--model", str(write_model(tmp_path)), "--backend", "xla"]) == 1
+    assert "FAILED" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("sharded", [False, True])
+@pytest.mark.parametrize("family", ["llama", "t5", "phi3"])
+def test_reads_the_layer_that_is_asked_for(tmp_path, family, sharded):
+    write_model(tmp_path, family, sharded, "bfloat16", layers=11)
+    got, (gate, up, down) = demo._load(str(tmp_path), 10, (8, 20), 8), weights(10, "bfloat16")
+    np.testing.assert_array_equal(got.wi, np.stack([gate, up], 1)[:8, :, :16])
+    np.testing.assert_array_equal(got.wo, down[:16, :8])
+    assert f"cut down from D={D}, F={F}" in got.origin
+
+
+def test_with_no_network_it_says_so_and_uses_seeded_weights(tmp_path):
+    with socket.socket() as closed:  # Bound but not listening, so it refuses every connection.
+        closed.bind(("127.0.0.1", 0))
+        env = {
+            "HF_ENDPOINT": f"http://127.0.0.1:{closed.getsockname()[1]}",
+            "HF_HOME": str(tmp_path),
+        }
+        command = [sys.executable, "-m", "shardmap", "demo", "--backend", "xla"]
+        done = subprocess.run(
+            command, env=os.environ | env, capture_output=True, text=True, timeout=120
+        )
+    assert done.returncode == 0, done.stderr
+    assert re.search(r"No network.*seeded weights", done.stdout)
+    assert "All errors are within the limit" in done.stdout
+
+
+GATE = "model.layers.0.mlp.gate_proj.weight"
+
+
+def truncate(path):
+    path.write_bytes(path.read_bytes()[:-40])
+
+
+@pytest.mark.parametrize(
+    ("edit", "damage", "message"),
+    [
+        (dict, lambda p: (p / "config.json").unlink(), r"has no config.json"),
+        (dict, lambda p: (p / "config.json").write_text("{"), r"config.json is not valid JSON"),
+        (dict, lambda p: (p / "config.json").write_text("[]"), r"does not hold a JSON object"),
+        (dict, lambda p: (p / "config.json").write_text("{}"), r"names no activation"),
+        (
+            dict,
+            lambda p: (p / "config.json").write_text('{"hidden_act": "mish"}'),
+            r"'mish'.*unknown",
+        ),
+        (dict, lambda p: os.truncate(p / "config.json", 2**26 + 1), r"over the limit of 64 MiB"),
+        (dict, lambda p: (p / "model.safetensors").unlink(), r"has no model.safetensors"),
+        (dict, lambda p: truncate(p / "model.safetensors"), r"damaged or cut off"),
+        (lambda t: {"other": t[GATE]}, str, r"has no gated MLP"),
+        (lambda t: {n: v for n, v in t.items() if n != GATE}, str, rf"has no tensor '{GATE}'"),
+        (lambda t: t | {GATE: t[GATE][:5]}, str, rf"'{GATE}' has shape \(5, 16\).*\(32, 16\)"),
+        (lambda t: t | {GATE: t[GATE].astype("int8")}, str, r"has type I8"),
+    ],
+)
+def test_bad_models_get_one_clear_line(tmp_path, capsys, edit, damage, message):
+    damage(write_model(tmp_path, edit=edit))
+    assert main(["demo", "--model", str(tmp_path)]) == 2
+    assert re.search(f"shardmap: error: .*{message}", capsys.readouterr().err)
+
+
+def test_bad_flags(tmp_path, capsys):
+    assert main(["demo", "--model", str(tmp_path / "missing")]) == 2
+    assert main(["demo", "--model", str(write_model(tmp_path)), "--layer", "2"]) == 2
+    assert re.search(r"(?s)neither a folder nor.*--layer is 2. Use 0 to 1", capsys.readouterr().err)
+
+
+@pytest.mark.parametrize(
+    ("config", "want"),
+    [
+        ({"feed_forward_proj": "gated-gelu"}, "gelu_tanh"),
+        ({"feed_forward_proj": "gated-silu"}, "silu"),
+        ({"hidden_act": "gelu"}, "gelu_exact"),
+        ({"hidden_act": "gelu", "model_type": "gemma", "hidden_activation": None}, "gelu_tanh"),
+        ({"text_config": {"hidden_activation": "gelu_pytorch_tanh"}}, "gelu_tanh"),
+    ],
+)
+def test_activation_of_a_config(config, want):
+    assert hub.activation_of(config) == want
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_config_saved_on_windows(tmp_path, encoding):
+    (write_model(tmp_path) / "config.json").write_text('{\r\n"hidden_act": "relu"}\r\n', encoding)
+    assert hub.Model(tmp_path).activation == "relu"

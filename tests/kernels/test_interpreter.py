@@ -1,0 +1,90 @@
+"""The interpreters' harness, and the private JAX names that it rests on."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from helpers import KERNELS, TP, check_mlp, make_mesh, mlp_args, normal, with_gradients
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from test_kernels import product, runner
+
+import shardmap
+from shardmap.kernels.interpret import jax_private
+from shardmap.kernels.mosaic.hopper_tiles import GpuTiles
+
+
+def test_race_detector_sees_a_missing_wait(monkeypatch):
+    """Without this, a clean report from the detector would prove nothing."""
+    a, b = jnp.ones((8, 64), jnp.bfloat16), jnp.ones((64, 256), jnp.bfloat16)
+    with monkeypatch.context() as patch:
+        wait = plgpu.wait_smem_to_gmem
+        patch.setattr(plgpu, "wait_smem_to_gmem", lambda n, **_: n or wait(0))
+        with pytest.raises(Exception, match=r"(?i)race"):
+            jax.block_until_ready(product(runner("pallas_gpu", GpuTiles(n=256, band=3)), a, b))
+    # The failure leaves nothing behind.
+    np.testing.assert_array_equal(product(runner("pallas_gpu"), a, b), 64)
+    assert not jax_private.gpu_race_found()
+
+
+def test_race_detector_sees_a_stage_that_only_one_block_of_a_cluster_has_emptied(monkeypatch):
+    a, b = jnp.ones((256, 256), jnp.bfloat16), jnp.ones((256, 64), jnp.bfloat16)
+    run = runner("pallas_gpu", GpuTiles(n=64, stages=2, band=5, cluster=2))
+    monkeypatch.setattr(
+        plgpu, "ClusterBarrier", lambda collective_axes, **own: plgpu.Barrier(**own)
+    )
+    with pytest.raises(Exception, match=r"(?i)race|barrier"):
+        jax.block_until_ready(product(run, a, b))
+
+
+def test_nnx_loads_after_shardmap_and_knows_a_pytree():
+    """JAX 0.12.2 dropped a table that Flax 0.12.12 imports."""
+    code = (
+        "import shardmap, collections; from flax import nnx;"
+        "held = collections.OrderedDict(layer=nnx.Linear(2, 3, rngs=nnx.Rngs(0)));"
+        "assert nnx.state(held)['layer']['kernel'].shape == (2, 3)"
+    )
+    subprocess.run([sys.executable, "-c", code], check=True)
+
+
+def test_only_one_module_imports_private_jax():
+    package = Path(shardmap.__file__).parent
+    sources = [
+        Path(folder, name)
+        for folder, _, names in os.walk(package, followlinks=True)
+        for name in names
+        if name.endswith(".py")
+    ]
+    assert [p.name for p in sources if "jax._src" in p.read_text()] == ["jax_private.py"]
+
+
+@pytest.mark.parametrize("backend", KERNELS)
+def test_eight_devices_run_after_run(backend):
+    mesh, args = make_mesh(dp=2, tp=4), mlp_args((16,), 32, 64, "bfloat16")
+    step = with_gradients(
+        lambda a: shardmap.mlp(**a, specs=TP, mesh=mesh, backend=backend, interpret=True)
+    )
+    first, *later = (jax.device_get(step(args, normal((16, 32), "bfloat16"))) for _ in range(3))
+    for again in later:
+        jax.tree.map(np.testing.assert_array_equal, again, first)
+
+
+@pytest.mark.parametrize("backend", KERNELS)
+def test_under_checkpoint(backend):
+    args = mlp_args((16,), 32, 64, "bfloat16")
+    check_mlp(args, TP, mesh=make_mesh(dp=2, tp=4), backend=backend, wrap=jax.checkpoint)
+
+
+def test_import_is_light():
+    code = (
+        "import sys, shardmap, jax._src.xla_bridge as bridge;"
+        "assert not bridge.backends_are_initialized();"
+        "heavy = {'flax', 'triton', 'huggingface_hub', 'jax.experimental.pallas'};"
+        "assert not heavy & set(sys.modules);"
+        "assert shardmap.nnx.Mlp and 'flax' in sys.modules"
+    )
+    subprocess.run([sys.executable, "-c", code], check=True)

@@ -1,0 +1,129 @@
+"""`shardmap explain`."""
+
+import json
+
+import jax
+import numpy as np
+import pytest
+from helpers import abstract, lower_step, make_mesh
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from jax.sharding import NamedSharding
+from jax.sharding import PartitionSpec as P
+
+import shardmap
+from shardmap import GemmSpecs, MlpSpecs, cli
+
+SMALL = ["--width", "16", "--hidden", "32", "--sequence", "8"]
+
+
+@pytest.fixture
+def explain(capsys):
+    def run(*flags):
+        assert cli.main(["explain", "--json", *flags]) == 0
+        return json.loads(capsys.readouterr().out)
+
+    return run
+
+
+@pytest.mark.parametrize(
+    ("layout", "specs"),
+    [
+        ("fsdp=c+a, tensor_sequence=b", MlpSpecs.from_axes(fsdp=("c", "a"), tensor_sequence="b")),
+        ("fsdp=b,fsdp_dim=hidden", MlpSpecs.from_axes(fsdp="b", fsdp_dim="hidden")),
+        (None, MlpSpecs(P("a", "c", "b"), P("a", None, "b"), P("b", "c"), P("a", "c", "b"))),
+        (None, GemmSpecs.from_axes(fsdp=("b", "a"), tensor="c")),
+    ],
+)
+def test_it_agrees_with_the_compiled_program_and_with_jax(explain, layout, specs):
+    found = explain("--mesh", "a=2,b=2,c=2", "--layout", layout or str(specs), *SMALL)
+    mesh, is_gemm = make_mesh(a=2, b=2, c=2), isinstance(specs, GemmSpecs)
+    shapes = {"x": (8, 8, 16)} | (
+        {"w": (16, 32)} if is_gemm else {"wi": (16, 2, 32), "wo": (32, 16)}
+    )
+    args = {name: abstract(shape, mesh, getattr(specs, name)) for name, shape in shapes.items()}
+    dy = abstract((8, 8, 32), mesh, specs.out) if is_gemm else args["x"]
+    layer = shardmap.gemm if is_gemm else shardmap.mlp
+    compiled = shardmap.audit(lower_step(lambda a: layer(**a, specs=specs), args, dy))
+    assert (found["specs"], found["bytes"]) == (str(specs), compiled.bytes)
+    assert {c["kind"] for c in found["collectives"]} == {c.kind for c in compiled.collectives}
+    assert found["blocks"].keys() == vars(specs).keys()
+    for name, blocks in found["blocks"].items():
+        places = NamedSharding(mesh, getattr(specs, name)).devices_indices_map((*blocks["shape"],))
+        for device, index in places.items():
+            block = tuple((i.start or 0) // n for i, n in zip(index, blocks["block"], strict=True))
+            assert device.id in np.array(blocks["devices"])[block]
+
+
+@pytest.mark.parametrize("save", ["preact", "nothing"])
+def test_weights_and_kept_memory_are_those_of_a_real_call(explain, save):
+    memory = explain("--mesh", "fsdp=2,sp=4", "--save", save, *SMALL)["modelled_memory"]
+    mesh, specs = make_mesh(fsdp=2, sp=4), MlpSpecs.from_axes(fsdp="fsdp", tensor_sequence="sp")
+    args = [
+        jax.device_put(np.zeros(shape, "bfloat16"), NamedSharding(mesh, spec))
+        for shape, spec in (((8, 8, 16), specs.x), ((16, 2, 32), specs.wi), ((32, 16), specs.wo))
+    ]
+    _, pull_back = jax.vjp(lambda *a: shardmap.mlp(*a, specs, save=save), *args)
+    held = sum(a.addressable_shards[0].data.nbytes for a in jax.tree.leaves(pull_back))
+    assert (memory["weights"], memory["weights"] + memory["kept"]) == (3 * 16 * 32 * 2 // 8, held)
+
+
+def test_the_text(capsys):
+    flags = ["--mesh", "data=2,tensor_sequence=4", "--width=8192", "--hidden=28672", "--layers=80"]
+    assert cli.main(["explain", *flags]) == 0
+    text = " ".join(capsys.readouterr().out.split())
+    for part in ("rings, since h100 is modelled", "B 4:8 | 4 | 5 | 6 | 7 |", "over the 80.00 GiB"):
+        assert part in text
+    assert cli.main(["explain", "--mesh", "dp=64,fsdp=16,tp=4", *SMALL]) == 0
+    assert "These are 8 of 1024 blocks" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("config", "want"),
+    [
+        ({"hidden_size": 16, "intermediate_size": 48, "num_hidden_layers": 3}, (16, 48, 3, True)),
+        ({"text_config": {"hidden_size": 16, "intermediate_size": 48}}, (16, 48, 1, True)),
+        ({"n_embd": 16, "n_inner": None, "n_layer": 2, "model_type": "gpt2"}, (16, 64, 2, False)),
+        ({"d_model": 8, "d_ff": 32, "num_layers": 2, "is_encoder_decoder": 1}, (8, 32, 4, False)),
+        ({"d_model": 8, "d_ff": 32, "feed_forward_proj": "gated-gelu"}, (8, 32, 1, True)),
+    ],
+)
+def test_sizes_from_a_config(explain, tmp_path, config, want):
+    (tmp_path / "config.json").write_text(json.dumps(config), "utf-8-sig")
+    assert tuple(explain("--mesh", "fsdp=8", "--config", str(tmp_path))["model"].values()) == want
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["--mesh", "a=2", *SMALL], "--layout fsdp=a"),
+        (["--mesh", "data=0", *SMALL], "gives data the size '0'"),
+        (["--mesh", "data=2,data=2", *SMALL], "'data' twice"),
+        (["--mesh", "2x4", *SMALL], "not name=value"),
+        (["--mesh", "data=999999", *SMALL], "too large"),
+        (["--mesh", "fsdp=3", *SMALL], "divide"),
+        (["--mesh", "a=2", "--layout", "zero=a", *SMALL], "no role"),
+        (["--mesh", "a=2", "--layout", "data=b", *SMALL], "'b'"),
+        (["--mesh", "a=2", "--layout", "GemmSpecs(P(exit()),P(),P())", *SMALL], "cannot be read"),
+        (["--mesh", "data=2"], "--width and --hidden, or --config"),
+        (["--mesh", "data=2", "--config", "absent.json"], "cannot be read"),
+    ],
+)
+def test_bad_flags(flags, message, capsys):
+    assert cli.main(["explain", *flags]) == 2
+    assert message in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("value", ["48", [48, 96], -1, 1.5, True, None, float("nan")])
+def test_a_bad_size_in_a_config_is_named(value, tmp_path, capsys):
+    (tmp_path / "c").write_text(json.dumps({"hidden_size": 16, "intermediate_size": value}))
+    assert cli.main(["explain", "--mesh", "data=2", "--config", str(tmp_path / "c")]) == 2
+    assert "intermediate_size" in capsys.readouterr().err
+
+
+@settings(max_examples=200)
+@given(st.integers(0, 70), st.integers(0, 5), st.text("()[]=,'+*a1 P", max_size=4), st.booleans())
+def test_a_damaged_layout_is_read_or_refused(start, length, junk, printed):
+    text = str(MlpSpecs.from_axes(fsdp="a")) if printed else "fsdp=a+b,fsdp_dim=hidden"
+    layout = text[:start] + junk + text[start + length :]
+    assert cli.main(["explain", "--mesh", "a=2,b=2", f"--layout={layout}", *SMALL]) in (0, 2)

@@ -1,0 +1,250 @@
+"""Timing, `shardmap tune`, and how `auto` reads its file."""
+
+import hashlib
+import json
+import math
+import re
+import shutil
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import pytest
+from helpers import abstract_mlp, equations, with_gradients
+from jax.sharding import AbstractDevice, AbstractMesh
+
+import shardmap
+from shardmap.cli import main
+from shardmap.kernels import dispatch, tuning_file
+from shardmap.kernels.dispatch import Choice, Key
+from shardmap.kernels.files import FileError
+from shardmap.kernels.hardware import CHIPS
+from shardmap.kernels.mosaic.hopper_tiles import GpuTiles
+from shardmap.kernels.mosaic.tpu_tiles import TpuTiles
+from shardmap.tuning import timing, tune
+from shardmap.tuning.workloads import FORMS, Shape, operations
+
+V1 = Path(__file__).parents[1] / "data" / "tuning-v1.json"
+H100 = "NVIDIA H100 80GB HBM3"
+
+
+def traced_step(t=1024, kind=H100, form="fused", **options):
+    mesh = AbstractMesh((1,), ("a",), abstract_device=AbstractDevice(kind, 132, "gpu"))
+    args = abstract_mlp(shardmap.MlpSpecs(*[jax.P()] * 4), mesh, (t,), 256, 512, form)
+    return with_gradients(lambda a: shardmap.mlp(**a, mesh=mesh, **options)).trace(args, args["x"])
+
+
+def products(**options):
+    """Each product in order: "xla", or a kernel's name and how many blocks it launches."""
+    return [
+        "xla"
+        if e.primitive.name == "dot_general"
+        else (
+            e.params["name"],
+            math.prod(e.params["meshes"][0].grid + e.params["meshes"][0].cluster),
+        )
+        for e in equations(traced_step(**options).jaxpr)
+        if e.primitive.name in ("dot_general", "mpmd_map")
+    ]
+
+
+UNTUNED = [("shardmap_gate_up", 64), "xla", ("shardmap_gate_up_grad", 64), "xla", "xla", "xla"]
+TUNED = ["xla", "xla", ("shardmap_gate_up_grad", 64), "xla", "xla", ("shardmap_matmul", 16)]
+
+
+def install(source=V1):
+    tuning_file.path().parent.mkdir(parents=True, exist_ok=True)
+    return Path(shutil.copy(source, tuning_file.path()))
+
+
+def test_version_1_opens_whole():
+    entries = tuning_file.read(V1)
+    assert [choice.backend for choice in entries.values()] == [
+        "xla",
+        "pallas_gpu",
+        "triton",
+        "pallas_tpu",
+    ]
+    key = Key(H100, "matmul_nt", (1024, 1024, 256), "bfloat16")
+    assert entries[key].tiles == GpuTiles(m=256, n=64, stages=3, band=2)
+
+
+def test_auto_follows_the_file_for_its_device_shape_and_type_alone():
+    assert products() == UNTUNED
+    install()
+    assert products() == TUNED
+    assert products(kind="NVIDIA H200") == UNTUNED
+    assert products(t=2048).count("xla") == 4
+    assert "xla" not in products(backend="pallas_gpu")
+
+
+def test_tiles_that_do_not_fit_give_way_to_the_heuristic():
+    key = Key(H100, "gate_up_train", (1024, 256, 512), "bfloat16")
+    tuning_file.update(tuning_file.path(), key, Choice("pallas_gpu", GpuTiles(n=256)), {})
+    assert products() == UNTUNED
+
+
+def test_hosts_whose_timers_disagree_lower_the_same_program(tmp_path, monkeypatch):
+    def on_host(name, tiles):
+        monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / name))
+        key = Key(H100, "gate_up_train", (1024, 256, 512), "bfloat16")
+        tuning_file.update(tuning_file.path(), key, Choice("pallas_gpu", tiles), {})
+        return hashlib.sha256(str(traced_step().jaxpr).encode()).digest()
+
+    def both():
+        return {on_host("first", GpuTiles(n=64, band=2)), on_host("second", GpuTiles(n=128))}
+
+    assert len(both()) == 2
+    monkeypatch.setattr(jax.distributed, "is_initialized", lambda: True)
+    assert len(both()) == 1
+    monkeypatch.setenv("SHARDMAP_TUNING_FILE", str(V1))
+    assert products() == TUNED
+
+
+def test_a_named_file_must_exist(monkeypatch, tmp_path):
+    monkeypatch.setenv("SHARDMAP_TUNING_FILE", str(tmp_path / "gone.json"))
+    with pytest.raises(FileError, match=r"SHARDMAP_TUNING_FILE names.*gone.json.*unset"):
+        products()
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (lambda text: text[:100], "not valid JSON"),
+        (lambda text: "{}", "not a tuning file"),
+        (lambda text: text.replace('"version": 1', '"version": 3'), "version 3.*Upgrade"),
+        (lambda text: text.replace('"xla"', '"cublas"'), "damaged entry.*cublas"),
+        (lambda text: text.replace('"m": 256', '"m": 100'), "damaged entry.*GpuTiles.m is 100"),
+        (lambda text: text.replace('"m": 256', '"m": 256.0'), "damaged entry.*whole numbers"),
+        (lambda text: text.replace("[1024, 256, 512]", "[[1]]"), "damaged entry"),
+    ],
+)
+def test_a_damaged_file_is_reported_and_left_alone(damage, message, capsys):
+    file, text = install(), damage(V1.read_text())
+    file.write_text(text)
+    with pytest.raises(FileError, match=message):
+        products()
+    assert main(["tune"]) == 2
+    assert re.search(message, capsys.readouterr().err)
+    assert file.read_text() == text
+
+
+def test_tune_adds_its_entries_and_keeps_the_others(monkeypatch):
+    file = install()
+    monkeypatch.setattr(tune, "_SECONDS_EACH", 0)
+    for _ in range(2):
+        assert main(["tune", "--shape", "8x16x32"]) == 0
+    entries = json.loads(file.read_text())["entries"]
+    assert entries[:4] == json.loads(V1.read_text())["entries"]
+    assert [(e["device_kind"], e["backend"]) for e in entries[4:]] == [("cpu", "xla")] * 7
+    assert all(e["seconds"]["xla"] > 0 for e in entries[4:])
+    assert [p.name for p in file.parent.iterdir()] == [file.name]
+    assert json.loads(file.read_text())["version"] == 2
+
+
+def test_version_1_entries_serve_a_pair_and_a_tpu():
+    install()
+    assert [p == "xla" for p in products(form="pair")] == [True] * 3 + [False] + [True] * 3 + [
+        False
+    ] * 2
+    shapes = (1024, 256), (256, 2, 512), (512, 256)
+    plan = shardmap.plan(shardmap.MlpSpecs(*[jax.P()] * 4), {}, *shapes, chip="v5p")
+    tuned = [(p.array, p.backend, p.tiles) for p in plan.products if p.reason == "tuned"]
+    assert tuned == [("dpreact", "pallas_tpu", TpuTiles(m=256, n=128, k=128))]
+
+
+def test_version_2_opens_whole():
+    entries = tuning_file.read(V1.with_name("tuning-v2.json"))
+    assert [(key.operation, choice.tiles) for key, choice in entries.items()] == [
+        ("gate_up_train_pair", GpuTiles(n=128, stages=4, cluster=2)),
+        ("gate_up_grad", TpuTiles(m=1024, n=512, k=4096, sub_m=256)),
+    ]
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_tune_writes_the_keys_that_auto_reads(form):
+    for workload in operations(Shape(1024, 256, 512), form):
+        key = dispatch.keys(workload.problem("bfloat16"), CHIPS["h100"].device)[0]
+        choice = Choice("xla" if "gate" in workload.name else "pallas_gpu")
+        tuning_file.update(tuning_file.path(), key, choice, {})
+    found = products(form=form)
+    assert found.count("xla") == (3 if form == "pair" else 2)
+    assert [p[0] for p in found if p != "xla"] == ["shardmap_matmul"] * (6 if form == "pair" else 4)
+
+
+def test_candidates_are_xla_and_what_the_chip_runs():
+    problem = operations(Shape(8192, 4096, 14336))[2].problem("bfloat16")
+    for chip, kernels in [("v6e", "pallas_tpu"), ("h100", "pallas_gpu")]:
+        names = [choice.backend for choice in tune.candidates(problem, CHIPS[chip].device)]
+        assert names[:4] == ["xla", *[kernels] * 3]
+        assert set(names) <= {"xla", kernels, "triton" if chip == "h100" else kernels}
+
+
+def test_tune_takes_the_fastest_that_compiles_and_is_right(monkeypatch, capsys):
+    slow, good, bad_in_place = (Choice("pallas_gpu", GpuTiles(n=64, band=i)) for i in (1, 2, 3))
+    results = {
+        Choice("xla"): timing.Result(samples=[2.0]),
+        slow: timing.Result(samples=[3.0]),
+        good: timing.Result(samples=[1.0]),
+        bad_in_place: timing.Result(samples=[0.5]),
+        Choice("triton"): timing.Result(failure="wrong"),
+        Choice("pallas_tpu"): timing.Result(failure="MosaicError"),
+    }
+
+    def test(backend, tiles):
+        return timing.Result(failure="wrong: a tile" if tiles == bad_in_place.tiles else None)
+
+    monkeypatch.setattr(tune, "candidates", lambda *_: list(results))
+    monkeypatch.setattr(tune, "against_float64", lambda *_: test)
+    monkeypatch.setattr(
+        tune, "benchmark", lambda programs, *_: dict(zip(programs, results.values(), strict=True))
+    )
+    assert main(["tune", "--shape", "8x16x32"]) == 1
+    assert set(tuning_file.read(tuning_file.path()).values()) == {good}
+    out = capsys.readouterr().out
+    for said in ("triton: wrong", "pallas_tpu: MosaicError", "band=3 cluster=1: wrong"):
+        assert re.search(f"left out .*{said}", out)
+
+
+def test_a_failed_write_keeps_the_old_file(monkeypatch):
+    file = install()
+
+    def full_disk(_):
+        raise OSError(28, "No space left on device")
+
+    monkeypatch.setattr("os.fsync", full_disk)
+    with pytest.raises(FileError, match="No space left"):
+        tuning_file.update(file, Key("cpu", "matmul_nn", (1, 1, 1), "float32"), Choice("xla"), {})
+    assert file.read_text() == V1.read_text()
+    assert [p.name for p in file.parent.iterdir()] == [file.name]
+
+
+def test_benchmark_times_only_what_is_right():
+    x = jnp.arange(1.0, 9.0)
+    functions = {
+        "right": lambda x: 2 * x,
+        "off": lambda x: 2.1 * x,
+        "nan": lambda x: x * jnp.nan,
+        "broken": lambda x: x.no,
+    }
+    results = timing.benchmark(
+        {name: jax.jit(f) for name, f in functions.items()}, [x], 2 * x, 1e-3, 0
+    )
+    assert {name: len(result.samples) for name, result in results.items()} == {
+        "right": 5,
+        "off": 0,
+        "nan": 0,
+        "broken": 0,
+    }
+    assert [str(result.failure).split(":")[0] for result in results.values()] == [
+        "None",
+        "wrong",
+        "wrong",
+        "AttributeError",
+    ]
+    assert results["right"].memory_bytes == 64
+
+
+def test_bad_shape(capsys):
+    assert main(["tune", "--shape", "8x0x4"]) == 2
+    assert "Use TxDxF" in capsys.readouterr().err
