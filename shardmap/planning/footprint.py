@@ -18,7 +18,7 @@ class Footprint:
     Attributes:
         weights: its shards. Their gradients take as much again.
         kept: from the forward pass to the backward pass.
-        working: during the backward pass, if XLA frees nothing early. Layers share this.
+        working: the most that the backward pass adds. Layers share this.
     """
 
     weights: int
@@ -47,11 +47,15 @@ def _of_mlp(call: MlpCall, arrays: MlpArrays, schedule: MlpSchedule) -> Footprin
     used = (parts + 1) * d * f
     gathered = (parts * plan.wi.gather.travels + plan.wo.gather.travels) * d * f
     preact = t * parts * f
-    # dy and dx, a block of those and of x, and its hidden value. The pre-activations' gradient
-    # takes their place.
-    tokens = 2 * x + 3 * t * d * bool(plan.x.gather.travels or blocks > 1) + t * f
+    travels = plan.x.gather.travels
+    if blocks > 1:
+        # dy and dx, a block of those and of x, its hidden value, and the f32 sums of the gradients.
+        tokens, sums = 2 * x + 3 * t * d + t * f, used * 4
+    else:
+        # dy, and the hidden value, which is gone before x is gathered and dx is made.
+        tokens, sums = x + t * d * travels + max(t * f, t * d), 0
+    # The pre-activations' gradient takes their place.
     tokens += preact * (call.options.save == "nothing")
-    sums = used * 4 if blocks > 1 else gathered * size
     kept = x + preact * blocks * (call.options.save == "preact")
     return Footprint((parts * wi + wo) * size, kept * size, (gathered + tokens) * size + sums)
 

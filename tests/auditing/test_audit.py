@@ -137,7 +137,7 @@ def test_the_assertion_and_what_it_allows():
     shardmap.audit(fixed, *operands()).assert_clean(strict=True)
     report = shardmap.audit(faulty, *operands())
     source = report.findings[0].collective.source
-    for allow in ("activation-gather", ["test_audit.py"], ["tests/test_audit.py"], [source]):
+    for allow in ("activation-gather", ["test_audit.py"], ["auditing/test_audit.py"], [source]):
         report.assert_clean(allow)
     for allow in ((), "all-to-all", "audit.py", "fsdp", "", "test_audit.py:1"):
         with pytest.raises(AssertionError, match=r"(?s)activation-gather at .*Keep the batch"):

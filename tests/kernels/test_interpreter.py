@@ -31,16 +31,6 @@ def test_race_detector_sees_a_missing_wait(monkeypatch):
     assert not jax_private.gpu_race_found()
 
 
-def test_race_detector_sees_a_stage_that_only_one_block_of_a_cluster_has_emptied(monkeypatch):
-    a, b = jnp.ones((256, 256), jnp.bfloat16), jnp.ones((256, 64), jnp.bfloat16)
-    run = runner("pallas_gpu", GpuTiles(n=64, stages=2, band=5, cluster=2))
-    monkeypatch.setattr(
-        plgpu, "ClusterBarrier", lambda collective_axes, **own: plgpu.Barrier(**own)
-    )
-    with pytest.raises(Exception, match=r"(?i)race|barrier"):
-        jax.block_until_ready(product(run, a, b))
-
-
 def test_nnx_loads_after_shardmap_and_knows_a_pytree():
     """JAX 0.12.2 dropped a table that Flax 0.12.12 imports."""
     code = (

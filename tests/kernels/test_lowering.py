@@ -15,6 +15,8 @@ from jax.sharding import AbstractDevice, AbstractMesh
 import shardmap
 from shardmap import GemmSpecs, MlpSpecs
 from shardmap.kernels import epilogues
+from shardmap.kernels.fused_mlp_pallas import HopperBackend
+from shardmap.kernels.hardware import CHIPS
 from shardmap.kernels.mosaic.hopper import TileScheduler
 from shardmap.kernels.mosaic.hopper_tiles import GpuTiles
 
@@ -122,3 +124,15 @@ def test_waves_cover_each_tile_once(rows, columns, cluster, wave, cores):
     assert sorted(zip(i[taken], j[taken], strict=True)) == list(want)
     assert taken.any(-1).all()
     assert not wave or taken.sum(-1).max() <= wave
+
+
+def test_a_multicast_stage_is_emptied_by_both_blocks():
+    """The interpreter gives each block a copy of its own, so its race detector cannot see this."""
+    a, b = (jax.ShapeDtypeStruct(s, "bfloat16") for s in [(256, 256), (256, 64)])
+    backend, tiles = HopperBackend(device=CHIPS["h100"].device), GpuTiles(n=64, cluster=2)
+    jaxpr = jax.make_jaxpr(lambda a, b: backend(epilogues.matmul(a, b), tiles))(a, b)
+    found = list(equations(jaxpr))
+    copies = [e.params["collective_axes"] for e in found if e.primitive.name == "copy_gmem_to_smem"]
+    arrivals = [e.invars[0].aval.dtype for e in found if e.primitive.name == "barrier_arrive"]
+    assert copies == [None, None, ("block",)]
+    assert [barrier.collective_axes for barrier in arrivals] == [("block",)] * 2

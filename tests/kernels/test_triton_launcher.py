@@ -37,7 +37,8 @@ def test_triton_without_jax_triton(form, monkeypatch):
 
             return launch
 
-    monkeypatch.setitem(sys.modules, "torch", types.SimpleNamespace(from_dlpack=writable))
+    torch = types.SimpleNamespace(from_dlpack=writable, Tensor=np.ndarray)
+    monkeypatch.setitem(sys.modules, "torch", torch)
     monkeypatch.setattr(gemm_triton, "shardmap_gemm", Launcher())
     monkeypatch.setattr(backend, "has_jax_triton", lambda: False)
     monkeypatch.setattr(backend, "_on_stream", lambda *_: contextlib.nullcontext())

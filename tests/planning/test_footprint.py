@@ -25,9 +25,10 @@ pytestmark = pytest.mark.cuda_plugin
     ],
     ids=["data", "fsdp", "nothing_saved", "chunks", "tensor_sequence"],
 )
-def test_one_layer(roles, options):
+@pytest.mark.parametrize(("sequence", "d", "f"), [(32768, 4096, 14336), (8192, 2048, 5632)])
+def test_one_layer(sequence, d, f, roles, options):
     mesh, specs = make_mesh(devices=offline.devices("h100"), a=2, b=4), MlpSpecs.from_axes(**roles)
-    tokens, (d, f) = (8, 32768), (4096, 14336)
+    tokens = 8, sequence
     args = abstract_mlp(specs, mesh, tokens, d, f)
     lowered = lower_loss(lambda *a: shardmap.mlp(*a, specs, **options), *args.values())
     count = lowered.compile().memory_analysis()
