@@ -89,7 +89,7 @@ def _triton(target: str, backend: Any, problem: Problem, tiles: Any) -> Compiled
     from shardmap.kernels.gemm_triton import shardmap_gemm
 
     call = backend.call(jax.eval_shape(backend.as_matrices, problem), tiles)
-    pointers = {"bfloat16": "*bf16", "float16": "*fp16", "float32": "*fp32"}
+    pointers = {"bfloat16": "*bf16", "float16": "*fp16", "float32": "*fp32", "int32": "*i32"}
     types = call.pointers([pointers[x.dtype.name] for x in call.inputs + call.fresh])
     constants = call.constants | {name: None for name, kind in types.items() if kind is None}
     signature = types | dict.fromkeys(constants, "constexpr")

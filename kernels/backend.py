@@ -78,7 +78,7 @@ class KernelBackend(Backend):
 
     @abc.abstractmethod
     def launch(self, problem: Problem, tiles: Any) -> Outputs:
-        """Calls the kernel."""
+        """Calls the kernel, whose outputs have `launched_types`."""
 
     @abc.abstractmethod
     def run_interpreter(self, problem: Problem, tiles: Any) -> Any:
@@ -143,34 +143,42 @@ class KernelBackend(Backend):
         guarded = jax.custom_jvp(lambda matrices: run(matrices))
         guarded.defjvp(_refuse_derivative)
         outs = guarded(self.as_matrices(problem))
-        return jax.tree.map(lambda out, like: out.reshape(like.shape), outs, problem.out_types)
+        return jax.tree.map(
+            lambda out, like: out.reshape(like.shape), outs, problem.all_out_types()
+        )
 
     def as_matrices(self, problem: Problem) -> Problem:
         """Joins the axes of a plain matmul's M, K and N. On a GPU that moves no data."""
         if problem.is_fused or self.reads_stacked(problem):
             return problem
         spec, (m, k, n) = problem.spec, problem.sizes
-        return Problem(
-            dataclasses.replace(spec, contract=1),
-            problem.a.reshape((k, m) if spec.transpose_a else (m, k)),
-            (problem.b[0].reshape((n, k) if spec.transpose_b else (k, n)),),
-            jax.tree.map(jnp.ravel, problem.bias),
-            jax.tree.map(lambda x: x.reshape(m, n), problem.aux_inputs),
+        of_b = problem.b[0].shape[: problem.by_rows]
+        of_out = problem.out_types[0][0].shape[: problem.by_contraction]
+        return dataclasses.replace(
+            problem.with_spec(contract=1),
+            a=problem.a.reshape((k, m) if spec.transpose_a else (m, k)),
+            b=(problem.b[0].reshape(of_b + ((n, k) if spec.transpose_b else (k, n))),),
+            bias=jax.tree.map(lambda x: x.reshape(*of_b, n), problem.bias),
+            aux_inputs=jax.tree.map(lambda x: x.reshape(*of_out, m, n), problem.aux_inputs),
         )
 
     def _run(self, problem: Problem, tiles: Any) -> Outputs:
         axes, (m, k, n) = varying_axes(problem), problem.sizes
         if m == 0 or n == 0:
-            return vary(jax.tree.map(jnp.zeros_like, problem.out_types), axes)
+            return vary(jax.tree.map(jnp.zeros_like, problem.all_out_types()), axes)
         sizes = self.padded_sizes(problem)
         padded = _pad(vary(problem, axes), sizes.m - m, max(sizes.k, 1) - k, sizes.n - n)
         tiles = self.fit(padded, tiles) if tiles else self.configs(padded)[0]
         if self.interpret:
             interpret = functools.partial(self.run_interpreter, tiles=tiles)
-            outs = on_host(interpret, padded, padded.out_types)
+            outs = on_host(interpret, padded, launched_types(padded, tiles))
         else:
             outs = call_as_invarying(functools.partial(self.launch, tiles=tiles), padded)
-        return jax.tree.map(lambda x: _grow(x, m - sizes.m, n - sizes.n), vary(outs, axes))
+        outs, count = vary(outs, axes), len(problem.out_types)
+        cut = functools.partial(
+            _grow, rows=m - sizes.m, columns=n - sizes.n, lead=problem.by_contraction
+        )
+        return jax.tree.map(cut, outs[:count]) + jax.tree.map(lambda x: x.sum(0), outs[count:])
 
     def _batched(
         self, tiles: Any, size: int, in_batched: Sequence[Problem], problem: Problem
@@ -191,7 +199,7 @@ class KernelBackend(Backend):
                 check_vma=False,
             )(problem)
             outs = vary(outs, varying_axes(problem))
-        elif any(batched.b + batched.bias) or problem.spec.transpose_a:
+        elif any(batched.b + batched.bias) or problem.spec.transpose_a or problem.groups:
 
             def one(index: Array) -> Outputs:
                 item = jax.tree.map(lambda x, has: x[index] if has else x, problem, batched)
@@ -211,25 +219,31 @@ class KernelBackend(Backend):
         return outs, jax.tree.map(lambda _: True, outs)
 
 
-def launch_in_place(kernel: Callable[[Problem, Any], Any], problem: Problem) -> Outputs:
+def launched_types(problem: Problem, tiles: Any) -> Any:
+    return problem.all_out_types(-(-problem.sizes.n // tiles.n))
+
+
+def launch_in_place(kernel: Callable[[Problem, Any], Any], problem: Problem, tiles: Any) -> Outputs:
     """Runs a GPU's `kernel(operands, out_types)`, whose operands are refs where it overwrites them.
 
     An output that overwrites an input has no entry in `out_types`, and none in what `kernel`
     returns. `[rows, 2, columns]` becomes `[rows, 2 * columns]`, which on a GPU moves no data.
     """
 
-    def side_by_side(arrays: Any) -> Any:
-        return jax.tree.map(lambda x: lax.collapse(x, min(x.ndim - 1, 1)), arrays)
+    def side_by_side(arrays: Any, rank: int = 3) -> Any:
+        stacked = rank if problem.is_fused else None
+        return jax.tree.map(lambda x: lax.collapse(x, -2) if x.ndim == stacked else x, arrays)
 
-    operands, aliases = side_by_side(problem), problem.input_output_aliases
-    aux_inputs = list(operands.aux_inputs)
-    out_types = list(jax.eval_shape(side_by_side, problem.out_types))
+    aliases, types = problem.input_output_aliases, launched_types(problem, tiles)
+    operands = dataclasses.replace(problem, b=side_by_side(problem.b, 3 + problem.by_rows))
+    aux_inputs = list(side_by_side(problem.aux_inputs))
+    out_types = list(jax.eval_shape(side_by_side, types))
     for aux, out in aliases.items():
         aux_inputs[aux], out_types[out] = tuple(map(jax.new_ref, aux_inputs[aux])), ()
     outs = list(kernel(dataclasses.replace(operands, aux_inputs=tuple(aux_inputs)), out_types))
     for aux, out in aliases.items():
         outs[out] = tuple(map(jax.freeze, aux_inputs[aux]))
-    return jax.tree.map(lambda x, like: x.reshape(like.shape), tuple(outs), problem.out_types)
+    return jax.tree.map(lambda x, like: x.reshape(like.shape), tuple(outs), types)
 
 
 def needs_true_f32(problem: Problem) -> bool:
@@ -247,23 +261,36 @@ def _refuse_derivative(*_: object) -> NoReturn:
     )
 
 
-def _grow(x: Array, rows: int, columns: int) -> Array:
-    """Adds zeros to the first and the last axis, or cuts them where the number is negative."""
+def _grow(x: Array, rows: int, columns: int, lead: int = 0) -> Array:
+    """Adds zeros to axis `lead` and to the last, or cuts them where the number is negative."""
     if not rows and not columns:
         return x
-    edges = [(0, rows, 0), *[(0, 0, 0)] * (x.ndim - 2), (0, columns, 0)]
-    return lax.pad(x, jnp.zeros((), x.dtype), edges[-x.ndim :])
+    edges = [(0, rows * (axis == lead), 0) for axis in range(x.ndim - 1)]
+    return lax.pad(x, jnp.zeros((), x.dtype), [*edges, (0, columns, 0)])
 
 
 def _pad(problem: Problem, m: int, k: int, n: int) -> Problem:
     spec = problem.spec
-    return Problem(
-        spec,
-        _grow(problem.a, *((k, m) if spec.transpose_a else (m, k))),
-        tuple(_grow(b, *((n, k) if spec.transpose_b else (k, n))) for b in problem.b),
-        tuple(_grow(bias.astype(jnp.float32), 0, n) for bias in problem.bias),
-        jax.tree.map(lambda x: _grow(x, m, n), problem.aux_inputs),
+    of_b = (n, k) if spec.transpose_b else (k, n)
+    return dataclasses.replace(
+        problem,
+        a=_grow(problem.a, *((k, m) if spec.transpose_a else (m, k))),
+        b=tuple(_grow(b, *of_b, problem.by_rows) for b in problem.b),
+        bias=tuple(_grow(bias.astype(jnp.float32), 0, n) for bias in problem.bias),
+        aux_inputs=jax.tree.map(
+            lambda x: _grow(x, m, n, problem.by_contraction), problem.aux_inputs
+        ),
     )
+
+
+def check_blocks(problem: Problem, tiles: Any, rows: int) -> None:
+    """Refuses tiles that would span two groups. `rows` is how many share one `b`."""
+    side, size = ("k", tiles.k) if problem.by_contraction else ("m", rows)
+    if problem.block % size:
+        raise UnsupportedError(
+            f"{tiles} would span two groups in {problem}, which start at multiples of "
+            f"{problem.block}. Use a smaller {side}."
+        )
 
 
 @functools.lru_cache(maxsize=64)

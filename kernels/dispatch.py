@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import jax
 from jax import export, lax
 
+from . import groups
 from .backend import Backend, Outputs, UnsupportedError
 from .hardware import Device
 from .spec import Problem
@@ -54,6 +55,8 @@ def backend_type(name: str) -> type[Backend]:
 def keys(problem: Problem, device: Device) -> list[Key]:
     """Its own key. For a pair, that of the same work on `[D, 2, F]` comes next."""
     spec, (m, k, n) = problem.spec, problem.sizes
+    if problem.groups:  # How many rows there are matters less than how many a group has.
+        m, k = (problem.block, k) if problem.by_rows else (m, problem.block)
     key = Key(device.kind, spec.operation, (m, k, n), problem.dtype.name)
     if spec.paired:
         return [key, key._replace(shape=(m, 2 * k, n) if spec.transpose_b else (m, k, 2 * n))]
@@ -86,6 +89,19 @@ class Dispatcher:
         kind = backend_type(name)
         return kind(device=self.device, interpret=self.interpret, overlapped=self.overlapped)
 
+    def block_rows(self, rows_each: float) -> int:
+        """To what multiple groups of about this many rows are padded. A TPU's XLA needs none."""
+        kernels = {choice.backend for key, choice in self.tuned if "grouped" in key.operation}
+        if (
+            self.device
+            and self.device.platform == "tpu"
+            and {self.name, *kernels} <= {"auto", "xla"}
+        ):
+            return 1
+        if self.name == "pallas_tpu":  # It may be interpreted on another device.
+            return groups.block_rows("tpu", rows_each)
+        return groups.block_rows(self.device.platform if self.device else "gpu", rows_each)
+
     def choose(self, problem: Problem) -> Choice:
         if self.name != "auto":
             if why := self.backend(self.name).unsupported(problem):
@@ -115,6 +131,8 @@ class Dispatcher:
         name = _UNTUNED.get(device.sm or 0)
         if device.platform == "tpu":
             why = "pallas_tpu is taken only where it is tuned"
+        elif problem.groups:
+            return self._grouped(problem)
         elif name is None:
             why = "kernels are taken on this chip only where they are tuned"
         elif not problem.is_fused:
@@ -130,6 +148,18 @@ class Dispatcher:
         else:
             return self._choice(name, problem, "it fuses the epilogue")
         return Choice("xla", reason=why)
+
+    def _grouped(self, problem: Problem) -> Choice:
+        """On a GPU, whichever kernel can run it."""
+        reasons = []
+        for name in ("pallas_gpu", "triton"):
+            why = self.refusal(name, problem)
+            if not why and (drawback := self.backend(name).drawback(problem)):
+                why = f"{name} {drawback}"
+            if not why:
+                return self._choice(name, problem, "XLA has no grouped matmul on a GPU")
+            reasons.append(why)
+        return Choice("xla", reason="; ".join(reasons))
 
     def refusal(self, name: str, problem: Problem) -> str | None:
         """Why `auto` cannot have this backend, without the advice for those who name it."""

@@ -2,6 +2,9 @@
 
 T counts tokens, D is the model width and F the hidden width. Pre-activations, their gradient and
 the bias have parts that are stored as those of `wi` are.
+
+With `groups`, each group of tokens has its own expert. Weights, biases and the weights' gradients
+then have a leading axis for the experts.
 """
 
 from collections.abc import Sequence
@@ -12,6 +15,7 @@ from jax import Array
 from jax.typing import DTypeLike
 
 from .activations import Activation
+from .groups import Groups
 from .spec import FLOATS, Epilogue, MatmulSpec, Output, Parts, Problem, unstack
 
 type Tiles = Sequence[Array]
@@ -29,6 +33,7 @@ def gate_up(
     bias: Parts = (),
     mask: Array | None = None,
     keep_preact: bool = False,
+    groups: Groups | None = None,
 ) -> Problem:
     """Its outputs are the hidden value `[T, F]`, and the pre-activations if asked for.
 
@@ -39,6 +44,7 @@ def gate_up(
         bias: `wi` without D.
         mask: `[T, F]`, multiplies the hidden value.
         keep_preact: whether to write `x @ wi + bias` too.
+        groups: of the tokens.
     """
     aux = {} if mask is None else {"mask": (mask,)}
     outputs = (Output("hidden"), Output("preact", like="b"))[: 1 + keep_preact]
@@ -50,7 +56,7 @@ def gate_up(
         ),
         out_dtype=x.dtype,
     )
-    return _checked(Problem(spec, x, wi, bias, tuple(aux.values())))
+    return _checked(Problem(spec, x, wi, bias, tuple(aux.values())).in_groups(groups))
 
 
 def hidden(preact: Parts, activation: Activation, mask: Array | None = None) -> Array:
@@ -60,10 +66,13 @@ def hidden(preact: Parts, activation: Activation, mask: Array | None = None) -> 
 
 
 def _differentiate(
-    activation: Activation, dhidden: Tiles, preact: Tiles, mask: Tiles = ()
+    activation: Activation, dhidden: Tiles, preact: Tiles, mask: Tiles = (), weights: Tiles = ()
 ) -> dict[str, Tiles]:
-    dpreact, hidden = activation.backward(dhidden[0], preact, *mask)
-    return {"dpreact": dpreact, "hidden": [hidden]}
+    if not weights:
+        dpreact, hidden = activation.backward(dhidden[0], preact, *mask)
+        return {"dpreact": dpreact, "hidden": [hidden]}
+    dpreact, hidden = activation.backward(dhidden[0] * weights[0], preact, *mask)
+    return {"dpreact": dpreact, "hidden": [hidden * weights[0]], "dweights": [dhidden[0] * hidden]}
 
 
 def gate_up_grad(
@@ -74,6 +83,8 @@ def gate_up_grad(
     *,
     mask: Array | None = None,
     with_hidden: bool = True,
+    groups: Groups | None = None,
+    weights: Array | None = None,
 ) -> Problem:
     """Its outputs are the pre-activations' gradient, in their place, and the hidden value again.
 
@@ -84,19 +95,29 @@ def gate_up_grad(
         activation: as given to `gate_up`.
         mask: as given to `gate_up`.
         with_hidden: whether to write the hidden value.
+        groups: as given to `gate_up`.
+        weights: `[T]` in f32, by which grouped rows of `hidden @ wo` were multiplied. The hidden
+            value is written times these, and their gradient is a last output.
     """
     aux = {"preact": preact} | ({} if mask is None else {"mask": (mask,)})
     outputs = (Output("dpreact", like="preact", in_place=True), Output("hidden"))[: 1 + with_hidden]
+    rows = {} if weights is None else {"weights": weights}
+    epilogue = Epilogue(
+        function=_differentiate,
+        activation=activation,
+        inputs=tuple(aux),
+        row_inputs=tuple(rows),
+        outputs=outputs + (Output("dweights", row_sum=True),) * len(rows),
+    )
     spec = MatmulSpec(
         name="shardmap_gate_up_grad",
         operation=f"{_gate(activation)}_grad",
-        epilogue=Epilogue(
-            function=_differentiate, activation=activation, inputs=tuple(aux), outputs=outputs
-        ),
+        epilogue=epilogue,
         out_dtype=dy.dtype,
         transpose_b=True,
     )
-    return _checked(Problem(spec, dy, (wo,), (), tuple(aux.values())))
+    problem = Problem(spec, dy, (wo,), (), tuple(aux.values()), tuple(rows.values()))
+    return _checked(problem.in_groups(groups))
 
 
 def _accumulate(_: None, product: Tiles, accumulator: Tiles = ()) -> dict[str, Tiles]:
@@ -116,11 +137,12 @@ def matmul(
     accumulator: Array | None = None,
     out_dtype: DTypeLike | None = None,
     paired: bool = False,
+    groups: Groups | None = None,
 ) -> Problem:
     """Its output is `a @ b + bias + accumulator`, in `out_dtype` or else in the type of `a`.
 
     `bias` has the shape of N, and `accumulator` that of the output, which may take its place.
-    The other arguments are as in `MatmulSpec`.
+    `groups` divides the first axis of `a`. The other arguments are as in `MatmulSpec`.
     """
     aux = {} if accumulator is None else {"accumulator": (accumulator,)}
     output = Output("out", like="accumulator", in_place=True) if aux else Output("out", like="b")
@@ -134,7 +156,8 @@ def matmul(
         contract=contract,
         paired=paired,
     )
-    return _checked(Problem(spec, a, (b,), () if bias is None else (bias,), tuple(aux.values())))
+    problem = Problem(spec, a, (b,), () if bias is None else (bias,), tuple(aux.values()))
+    return _checked(problem.in_groups(groups))
 
 
 def _gate(activation: Activation) -> str:
@@ -147,11 +170,17 @@ def _checked(problem: Problem) -> Problem:
     both = f"a is {jax.typeof(problem.a)} and b is {jax.typeof(b)}"
     if problem.dtype != b.dtype or not {b.dtype, spec.out_dtype} <= set(FLOATS):
         raise TypeError(f"{both}. Use one of bfloat16, float16 and float32 for both.")
-    depth = b.shape[-spec.contract :] if spec.transpose_b else b.shape[: spec.contract]
+    count = (problem.groups.number,) if problem.groups else ()
+    of_b, of_out = count * problem.by_rows, count * problem.by_contraction
+    if b.shape[: len(of_b)] != of_b:
+        raise ValueError(f"{both}, but there are {count[0]} groups. Give b one matrix for each.")
+    depth = b.shape[-spec.contract :] if spec.transpose_b else b.shape[len(of_b) :][: spec.contract]
     if k != depth:
         raise ValueError(f"{both}, which contracts {k} with {depth}. Make these sizes equal.")
-    shapes = [(m + n[-1:], (*m, 2, n[-1])) if problem.is_fused else (m + n,)]
-    allowed = [(n,), *shapes * len(problem.aux_inputs)]
+    if any(not problem.by_rows or x.shape != m for x in problem.row_inputs):
+        raise ValueError(f"{both}. Only grouped rows take weights, which need the shape {m}.")
+    shapes = [(m + n[-1:], (*m, 2, n[-1])) if problem.is_fused else (of_out + m + n,)]
+    allowed = [(of_b + n,), *shapes * len(problem.aux_inputs)]
     inputs = zip(("bias", *spec.epilogue.inputs), (problem.bias, *problem.aux_inputs), strict=True)
     for (name, parts), options in zip(inputs, allowed, strict=True):
         if wrong := [part.shape for part in parts if part.shape not in options]:

@@ -7,7 +7,6 @@ loops that feed the kernels are in `mosaic/`.
 
 import dataclasses
 import functools
-import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -19,7 +18,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.experimental.pallas import tpu as pltpu
 
-from .backend import KernelBackend, Outputs, launch_in_place
+from .backend import KernelBackend, Outputs, launch_in_place, launched_types
 from .hardware import CHIPS, Device
 from .interpret import jax_private
 from .mosaic import hopper, hopper_tiles, tpu, tpu_tiles
@@ -30,9 +29,9 @@ from .spec import Problem, Sizes, round_up
 
 type Ref = Any
 
-# 65536 registers serve 3 warpgroups of 128 threads: 24 + 2 * 240 <= 512.
-_PRODUCER_REGISTERS = 24
-_CONSUMER_REGISTERS = 240
+# 65536 registers serve 3 warpgroups of 128 threads: 40 + 2 * 232 <= 512.
+_PRODUCER_REGISTERS = 40
+_CONSUMER_REGISTERS = 232
 
 
 def hopper_kernel(loop: hopper.MainLoop) -> None:
@@ -54,29 +53,41 @@ def hopper_kernel(loop: hopper.MainLoop) -> None:
         team, share = lax.rem(warpgroup, teams), lax.div(warpgroup, teams)
         acc_types = [plgpu.ACC((tiles.rows, tiles.n), jnp.float32)] * problem.accumulators
 
-        @pl.loop(jnp.int32(0), lax.div(turns - team + teams - 1, teams))
-        def _(own_turn: Array) -> None:
+        # Teams take turns only where every tile has as many steps.
+        skipped = team * pl.cdiv(problem.sizes.k, tiles.k)
+
+        @pl.loop(jnp.int32(0), lax.div(turns - team + teams - 1, teams), init_carry=skipped)
+        def _(own_turn: Array, first: Array) -> Array:
             turn = own_turn * teams + team
-            row, column = loop.scheduler.corner(turn)
-            row += share * tiles.rows
-            loop.prefetch_aux(warpgroup, row, column)
-            multiply = functools.partial(loop.multiply, turn, share)
-            epilogue(row, column, pl.run_scoped(multiply, *acc_types))
+            tile = loop.scheduler.tile(turn)
+            tile = tile._replace(row=tile.row + share * tiles.rows)
+            loop.prefetch_aux(warpgroup, tile)
+            multiply = functools.partial(loop.multiply, turn, first, tile.k_steps, share)
+            epilogue(tile, pl.run_scoped(multiply, *acc_types))
+            return first + teams * tile.k_steps
 
         plgpu.wait_smem_to_gmem(0)
 
-    def epilogue(row: Array, column: Array, accumulators: Sequence[Array]) -> None:
+    def epilogue(tile: hopper.Tile, accumulators: Sequence[Array]) -> None:
         """A chunk at a time, which bounds its registers and shared memory."""
-        chunks, width = loop.chunks(), hopper_tiles.chunk_columns(problem)
-        for number, ((i, j), following) in enumerate(itertools.zip_longest(chunks, chunks[1:])):
+        corners, width = loop.chunks(), hopper_tiles.chunk_columns(problem)
+        chunks = [tile._replace(row=tile.row + i, column=tile.column + j) for i, j in corners]
+        outputs = len(problem.out_types)
+        for number, ((i, j), chunk) in enumerate(zip(corners, chunks, strict=True)):
+            if j == 0:
+                row_inputs, row_sum = loop.load_rows(chunk), None
             values = [acc[i : i + CHUNK_ROWS, j : j + width] for acc in accumulators]
             if problem.bias:
-                values = [v + loop.load_bias(part, column + j) for part, v in enumerate(values)]
+                values = [v + loop.load_bias(part, chunk) for part, v in enumerate(values)]
             aux_inputs = loop.load_aux(warpgroup)
-            if following:
-                loop.prefetch_aux(warpgroup, row + following[0], column + following[1])
-            results = run_epilogue(FOR_GPU, problem.spec, values, aux_inputs)
-            loop.store(warpgroup, number, row + i, column + j, results)
+            if number + 1 < len(chunks):
+                loop.prefetch_aux(warpgroup, chunks[number + 1])
+            results = run_epilogue(FOR_GPU, problem.spec, values, aux_inputs + row_inputs)
+            loop.store(warpgroup, number, chunk, results[:outputs])
+            for (terms,) in results[outputs:]:
+                row_sum = terms.sum(1) if row_sum is None else row_sum + terms.sum(1)
+                if j + width == tiles.n:
+                    loop.store_row_sum(chunk, row_sum)
 
     lax.cond(warpgroup == CONSUMERS, produce, consume)
 
@@ -89,6 +100,8 @@ def tpu_kernel(
     The compiler can then put one sub-tile's epilogue beside the next one's product. With all of K
     in the block, there is no accumulator in VMEM and no branch.
     """
+    place = loop.place(*map(pl.program_id, range(3)), *loop.tables)
+    outputs = len(loop.problem.out_types)
 
     def finish() -> None:
         multiply = loop.multiplier(vmem, last=True)
@@ -96,31 +109,35 @@ def tpu_kernel(
             values = multiply(rows)
             if acc_vmem is not None:
                 values = [v + acc_vmem[part, rows] for part, v in enumerate(values)]
+            if vmem.by_contraction:  # An empty group's one step multiplies another's rows.
+                values = [jnp.where(place.is_empty, 0, v) for v in values]
             if vmem.bias:
                 values = [v + b for v, b in zip(values, loop.bias.load(vmem.bias), strict=True)]
             aux_inputs = [loop.out.load(refs, rows) for refs in vmem.aux_inputs]
+            aux_inputs += [[jnp.broadcast_to(r[rows], values[0].shape)] for r in vmem.row_inputs]
             results = run_epilogue(FOR_TPU, vmem.spec, values, aux_inputs)
-            for refs, tiles in zip(out_vmem, results, strict=True):
+            for (ref,), (terms,) in zip(out_vmem[outputs:], results[outputs:], strict=True):
+                ref[rows] = loop.sum_columns(terms, place)
+            for refs, tiles in zip(out_vmem[:outputs], results, strict=False):
                 for (ref, index), tile in zip(loop.out.places(refs, rows), tiles, strict=True):
                     ref[index] = tile
 
     if acc_vmem is None:
         finish()
         return
-    step, last = pl.program_id(2), loop.grid[2] - 1
 
-    @pl.when(step == 0)
+    @pl.when(place.is_first)
     def _() -> None:
         acc_vmem[...] = jnp.zeros(acc_vmem.shape, jnp.float32)
 
-    @pl.when(step < last)
+    @pl.when(~place.is_last)
     def _() -> None:
         multiply = loop.multiplier(vmem, last=False)
         for rows in loop.sub_tiles():
             for part, term in enumerate(multiply(rows)):
                 acc_vmem[part, rows] += term
 
-    pl.when(step == last)(finish)
+    pl.when(place.is_last)(finish)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -196,7 +213,8 @@ class HopperBackend(PallasBackend):
 
         def body(gmem: Problem, *fresh: Sequence[Ref], **scratch: Ref) -> None:
             outs = [refs or gmem.aux_inputs[overwritten[i]] for i, refs in enumerate(fresh)]
-            hopper_kernel(hopper.MainLoop(types, tiles, scheduler, gmem, outs, **scratch))
+            on_device = dataclasses.replace(scheduler, groups_gmem=gmem.groups)
+            hopper_kernel(hopper.MainLoop(types, tiles, on_device, gmem, outs, **scratch))
 
         kernel = functools.partial(
             plgpu.kernel,
@@ -217,6 +235,7 @@ class HopperBackend(PallasBackend):
         return launch_in_place(
             lambda operands, out_type: kernel(out_type=out_type)(operands),
             dataclasses.replace(problem, bias=bias),
+            tiles,
         )
 
 
@@ -241,45 +260,59 @@ class TpuBackend(PallasBackend):
 
     def __call__(self, problem: Problem, tiles: Any = None) -> Outputs:
         outs = super().__call__(_without_f16(problem), tiles)
-        return jax.tree.map(lambda x: x.astype(problem.spec.out_dtype), outs)
+        return jax.tree.map(lambda x, like: x.astype(like.dtype), outs, problem.all_out_types())
 
     def launch(self, problem: Problem, tiles: TpuTiles) -> Outputs:
         loop, (m, _, n) = tpu.MainLoop(problem.abstract(), tiles), tpu_tiles.part_sizes(problem)
-        problem = dataclasses.replace(problem, bias=tuple(bias[None] for bias in problem.bias))
-        operands = loop.each_operand(tpu.Block.arrange, problem)
+        grid, tables = loop.grid_and_tables(problem.groups)
+        problem = dataclasses.replace(
+            problem,
+            bias=tuple(jnp.expand_dims(bias, int(problem.by_rows)) for bias in problem.bias),
+            row_inputs=tuple(x[:, None] for x in problem.row_inputs),
+            groups=None,
+        )
+        operands, count = loop.each_operand(tpu.Block.arrange, problem), len(loop.problem.out_types)
+        types = launched_types(loop.problem, tiles)
         out_types = jax.tree.map(
-            lambda x: jax.ShapeDtypeStruct(
-                jax.eval_shape(loop.out.arrange, x).shape,
-                x.dtype,
-                manual_axis_type=jax.sharding.ManualAxisType(),
-            ),
-            problem.out_types,
+            lambda x: x.update(manual_axis_type=jax.sharding.ManualAxisType()),
+            jax.eval_shape(lambda outs: loop.each_output(tpu.Block.arrange, outs), types),
         )
         aliases: dict[int, int] = {}
         # The interpreter pads an aliased array to whole blocks, and forgets to cut it back.
         if not (self.interpret and (m % tiles.m or n % tiles.n)):
-            ins, outs = _numbered(operands).aux_inputs, _numbered(out_types)
+            ins, outs = _numbered((tables, operands))[1].aux_inputs, _numbered(out_types)
             for aux, out in problem.input_output_aliases.items():
                 aliases |= zip(ins[aux], outs[out], strict=True)
+
+        # Cores cannot share out an axis whose length is a run-time value.
+        middle: Any = "arbitrary" if problem.by_rows else "parallel"
+
+        def body(*refs: Any) -> None:
+            with_tables = dataclasses.replace(loop, tables=refs[: len(tables)])
+            vmem, *rest = refs[len(tables) :]
+            tpu_kernel(with_tables, vmem, rest[: len(types)], *rest[len(types) :])
+
         results = pl.pallas_call(
-            lambda vmem, *refs: tpu_kernel(
-                loop, vmem, refs[: len(out_types)], *refs[len(out_types) :]
-            ),
+            body,
             out_shape=out_types,
-            grid=loop.grid,
-            in_specs=[loop.each_operand(tpu.Block.spec, operands)],
-            out_specs=jax.tree.map(loop.out.spec, out_types),
-            scratch_shapes=loop.scratch_types(),
+            grid_spec=pltpu.PrefetchScalarGridSpec(
+                num_scalar_prefetch=len(tables),
+                grid=grid,
+                in_specs=[loop.each_operand(loop.spec, operands)],
+                out_specs=loop.each_output(loop.spec, out_types),
+                scratch_shapes=loop.scratch_types(),
+            ),
             input_output_aliases=aliases,
             compiler_params=pltpu.CompilerParams(
-                dimension_semantics=("parallel", "parallel", "arbitrary"),
+                dimension_semantics=("parallel", middle, "arbitrary"),
                 vmem_limit_bytes=tpu_tiles.vmem_limit(self.target),
             ),
             cost_estimate=loop.cost_estimate(),
             name=problem.spec.name,
             interpret=pltpu.InterpretParams() if self.interpret else False,
-        )(operands)
-        return jax.tree.map(loop.out.arrange, results)
+        )(*tables, operands)
+        matrices = jax.tree.map(loop.out.arrange, results[:count])
+        return matrices + jax.tree.map(lambda sums: sums[..., 0], results[count:])
 
 
 def _numbered(tree: Any) -> Any:

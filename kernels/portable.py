@@ -60,13 +60,18 @@ def run_epilogue(
     accumulators: Sequence[Array],
     aux_inputs: Sequence[Sequence[Array]],
 ) -> list[Sequence[Array]]:
-    """The epilogue on one tile, with nested calls inlined and `rewrites` applied."""
+    """The epilogue on one tile, with nested calls inlined and `rewrites` applied.
+
+    A row sum is left to the kernel, and stays a tile in f32.
+    """
     args = accumulators, jax.tree.map(lambda tile: tile.astype(jnp.float32), aux_inputs)
     traced, shapes = jax.make_jaxpr(spec.epilogue.__call__, return_shape=True)(*args)
-    results = _replay(rewrites, traced, jax.tree.leaves(args))
-    return jax.tree.unflatten(
-        jax.tree.structure(shapes), [x.astype(spec.out_dtype) for x in results]
-    )
+    flat = _replay(rewrites, traced, jax.tree.leaves(args))
+    results = jax.tree.unflatten(jax.tree.structure(shapes), flat)
+    return [
+        tiles if output.row_sum else [tile.astype(spec.out_dtype) for tile in tiles]
+        for output, tiles in zip(spec.epilogue.outputs, results, strict=True)
+    ]
 
 
 def _replay(rewrites: Rewrites, traced: Any, args: Sequence[Array]) -> list[Array]:

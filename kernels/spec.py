@@ -3,13 +3,14 @@
 import dataclasses
 import math
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
 from .activations import Activation
+from .groups import Groups
 
 FLOATS = (jnp.dtype(jnp.bfloat16), jnp.dtype(jnp.float16), jnp.dtype(jnp.float32))
 
@@ -25,11 +26,13 @@ class Output:
         name: its key in what the epilogue's function returns.
         like: `"b"` or an input's name, if it has parts stored as that has. None for `[M, N]`.
         in_place: whether it may overwrite the input that it is `like`.
+        row_sum: whether it is summed over N, to `[M]` in f32. Such an output comes last.
     """
 
     name: str
     like: str | None = None
     in_place: bool = False
+    row_sum: bool = False
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -41,18 +44,20 @@ class Epilogue:
             output by name. Every value is a list of f32 tiles, one for each part.
         activation: None for a plain matmul.
         inputs: the names of `Problem.aux_inputs`.
+        row_inputs: the names of `Problem.row_inputs`, which it takes after those, broadcast.
         outputs: in the order that backends return them.
     """
 
     function: Callable[..., Mapping[str, Sequence[Array]]]
     activation: Activation | None = None
     inputs: tuple[str, ...] = ()
+    row_inputs: tuple[str, ...] = ()
     outputs: tuple[Output, ...]
 
     def __call__(
         self, accumulators: Sequence[Array], aux_inputs: Sequence[Sequence[Array]]
     ) -> list[Sequence[Array]]:
-        named = dict(zip(self.inputs, aux_inputs, strict=True))
+        named = dict(zip(self.inputs + self.row_inputs, aux_inputs, strict=True))
         results = self.function(self.activation, accumulators, **named)
         return [results[output.name] for output in self.outputs]
 
@@ -71,6 +76,8 @@ class MatmulSpec:
         contract: how many axes K has. In a plain matmul, M and N may have several too.
         precision: as for `jax.lax.dot`.
         paired: this is the gate's or the up's half of a plain matmul that may be tuned as one.
+        grouped: what `Problem.groups` divides. With `"rows"`, `b` and the bias have a leading axis
+            for the groups. With `"contraction"`, the outputs and `aux_inputs` have.
     """
 
     name: str
@@ -82,6 +89,7 @@ class MatmulSpec:
     contract: int = 1
     precision: lax.PrecisionLike = None
     paired: bool = False
+    grouped: Literal["rows", "contraction"] | None = None
 
 
 class Sizes(NamedTuple):
@@ -98,6 +106,7 @@ class Problem:
     """A spec and its operands: arrays, or their types, or inside a kernel their refs.
 
     `bias` is `b` without K. Each of `aux_inputs` has a value for every element of the product.
+    Each of `row_inputs`, which only grouped rows may have, is `[M]` in f32.
     """
 
     spec: MatmulSpec = dataclasses.field(metadata={"static": True})
@@ -105,6 +114,8 @@ class Problem:
     b: tuple[Any, ...]
     bias: tuple[Any, ...] = ()
     aux_inputs: tuple[tuple[Any, ...], ...] = ()
+    row_inputs: tuple[Any, ...] = ()
+    groups: Groups | None = None
 
     def __str__(self) -> str:
         return f"{self.spec.operation} {'x'.join(map(str, self.sizes))}"
@@ -125,9 +136,24 @@ class Problem:
         return self.spec.epilogue.activation is not None
 
     @property
+    def by_rows(self) -> bool:
+        """As a number, how many leading axes of `b` and the bias are for groups."""
+        return self.spec.grouped == "rows"
+
+    @property
+    def by_contraction(self) -> bool:
+        """As a number, how many leading axes of the outputs and `aux_inputs` are for groups."""
+        return self.spec.grouped == "contraction"
+
+    @property
+    def block(self) -> int:
+        """Every group starts at a multiple of this many rows. 0 if there are no groups."""
+        return self.a.shape[0] // self.groups.of_block.shape[0] if self.groups else 0
+
+    @property
     def dims(self) -> tuple[tuple[int, ...], tuple[int, ...], tuple[int, ...]]:
         """The axes of M, of K and of N."""
-        a, b, k = self.a.shape, self.b[0].shape, self.spec.contract
+        a, b, k = self.a.shape, self.b[0].shape[self.by_rows :], self.spec.contract
         m, depth = (a[k:], a[:k]) if self.spec.transpose_a else (a[:-k], a[-k:])
         return m, depth, b[:-k] if self.spec.transpose_b else b[k:]
 
@@ -138,7 +164,7 @@ class Problem:
 
     @property
     def accumulators(self) -> int:
-        return self.count(self.b)
+        return 2 if self.is_fused and self.b[0].ndim == 3 + self.by_rows else len(self.b)
 
     @property
     def flops(self) -> int:
@@ -154,7 +180,9 @@ class Problem:
 
     @property
     def out_types(self) -> tuple[tuple[jax.ShapeDtypeStruct, ...], ...]:
+        """Of every output but a row sum."""
         (m, _, n), epilogue = self.dims, self.spec.epilogue
+        m = (self.groups.number, *m) if self.groups and self.by_contraction else m
         shapes: dict[str | None, list[tuple[int, ...]]] = {
             None: [m + n[-1:]],
             "b": [m + n] * len(self.b),
@@ -164,7 +192,13 @@ class Problem:
         return tuple(
             tuple(jax.ShapeDtypeStruct(shape, self.spec.out_dtype) for shape in shapes[output.like])
             for output in epilogue.outputs
+            if not output.row_sum
         )
+
+    def all_out_types(self, *pieces: int) -> tuple[tuple[jax.ShapeDtypeStruct, ...], ...]:
+        """With any row sum too, which a kernel writes in `pieces`, one for each column of tiles."""
+        sums = ((jax.ShapeDtypeStruct((*pieces, self.sizes.m), jnp.float32),),)
+        return self.out_types + sums * self.spec.epilogue.outputs[-1].row_sum
 
     @property
     def input_output_aliases(self) -> dict[int, int]:
@@ -177,6 +211,17 @@ class Problem:
         }
         dtype = self.spec.out_dtype
         return {i: out for i, out in wanted.items() if self.aux_inputs[i][0].dtype == dtype}
+
+    def in_groups(self, groups: Groups | None) -> "Problem":
+        """With the first axis of `a` in these groups, if there are any."""
+        if groups is None:
+            return self
+        grouped = self.with_spec(
+            grouped="contraction" if self.spec.transpose_a else "rows",
+            name=self.spec.name.replace("shardmap_", "shardmap_grouped_"),
+            operation=f"grouped_{self.spec.operation}",
+        )
+        return dataclasses.replace(grouped, groups=groups)
 
     def out_of_place(self) -> "Problem":
         """The same, overwriting nothing."""

@@ -11,7 +11,11 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from .backend import Backend, Outputs
+from .groups import Groups
 from .spec import Parts, Problem, unstack
+from .varying import vary, varying_axes
+
+_F32 = jnp.dtype(jnp.float32)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -19,6 +23,10 @@ class XlaBackend(Backend):
     """Leaves layouts, tiling and fusion to XLA. Runs on any device."""
 
     def __call__(self, problem: Problem, tiles: Any = None) -> Outputs:
+        # Only a TPU has a grouped matmul. Elsewhere `ragged_dot` gives every row to every group.
+        if problem.groups and getattr(self.device, "platform", None) != "tpu":
+            return self._in_steps(problem, problem.groups)
+
         def widened(parts: Parts) -> list[Array]:
             """A plain matmul's sum stays in the product's type, so that XLA can fuse the two."""
             if not problem.is_fused:
@@ -33,10 +41,61 @@ class XlaBackend(Backend):
 
         products = tuple(self._dot(problem, b) for b in problem.b)
         if problem.bias:
-            products = tuple(map(_add_bias, products, problem.bias))
+            products = tuple(map(functools.partial(_add_bias, problem), products, problem.bias))
         accumulators = widened(products)
-        results = problem.spec.epilogue(accumulators, list(map(widened, problem.aux_inputs)))
-        return tuple(map(stored, results, problem.out_types))
+        rows = [[jnp.broadcast_to(x[:, None], accumulators[0].shape)] for x in problem.row_inputs]
+        results = problem.spec.epilogue(accumulators, [*map(widened, problem.aux_inputs), *rows])
+        sums = ((tile.sum(1),) for (tile,) in results[len(problem.out_types) :])
+        return *map(stored, results, problem.out_types), *sums
+
+    def _in_steps(self, problem: Problem, groups: Groups) -> Outputs:
+        """A loop of plain matmuls, each on a window of one group's rows."""
+        problem = jax.tree.map(jnp.asarray, problem)
+        length, axes = len(problem.a), varying_axes(problem)
+        size = min(problem.block**2 // 64, length)  # About half of a usual group.
+        steps = groups.steps(length, size)
+        plain = dataclasses.replace(problem.with_spec(grouped=None), groups=None)
+
+        def step(number: Array, outs: Outputs) -> Outputs:
+            group, first = steps.group[number], steps.row[number]
+            start = jnp.minimum(first, length - size)
+            rows = start + jnp.arange(size, dtype=jnp.int32)
+            own = (rows >= first) & (rows < groups.offsets[group + 1])
+
+            def window(x: Array) -> Array:
+                return lax.dynamic_slice_in_dim(x, start, size)
+
+            def own_or(new: Array, old: Any = 0) -> Array:
+                return jnp.where(lax.expand_dims(own, range(1, new.ndim)), new, old)
+
+            if problem.by_contraction:
+                a, b = jax.tree.map(lambda x: own_or(window(x)), (problem.a, problem.b[0]))
+                term = self._dot(Problem(plain.spec, a, (b,)).with_spec(out_dtype=_F32), b)
+                return (
+                    (
+                        lax.dynamic_update_index_in_dim(
+                            outs[0][0], outs[0][0][group] + term, group, 0
+                        ),
+                    ),
+                )
+            b, bias = jax.tree.map(lambda x: x[group], (problem.b, problem.bias))
+            a, *rest = jax.tree.map(window, (problem.a, problem.aux_inputs, problem.row_inputs))
+            return jax.tree.map(
+                lambda out, new: lax.dynamic_update_slice_in_dim(
+                    out, own_or(new, window(out)), start, 0
+                ),
+                outs,
+                self(Problem(plain.spec, a, b, bias, *rest)),
+            )
+
+        types = problem.all_out_types()
+        if problem.by_contraction:
+            zeros = jax.tree.map(jnp.zeros_like, types)
+            outs = jax.tree.map(lambda x: x.astype(_F32), problem.aux_inputs or zeros)
+        else:
+            outs = jax.tree.map(lambda x: lax.empty(x.shape, x.dtype), types)
+        outs = lax.fori_loop(0, steps.number, step, vary(outs, axes))
+        return jax.tree.map(lambda out, like: out.astype(like.dtype), outs, types)
 
     def _dot(self, problem: Problem, b: Array) -> Array:
         spec, a = problem.spec, problem.a
@@ -45,9 +104,11 @@ class XlaBackend(Backend):
             return range(spec.contract) if first else range(x.ndim - spec.contract, x.ndim)
 
         axes = contracted(a, spec.transpose_a), contracted(b, not spec.transpose_b)
-        dot = functools.partial(
+        dot: Any = functools.partial(
             lax.dot_general, dimension_numbers=(axes, ((), ())), precision=spec.precision
         )
+        if problem.groups:
+            dot = functools.partial(_ragged_dot, problem, jnp.diff(problem.groups.offsets))
         # A product that goes through memory is rounded first, unless it joins a wider sum.
         summed = () if problem.is_fused else jax.tree.leaves(problem.aux_inputs)
         if all(dtype == a.dtype for dtype in (spec.out_dtype, *(x.dtype for x in summed))):
@@ -58,7 +119,20 @@ class XlaBackend(Backend):
         return dot(a, b, preferred_element_type=jnp.float32)
 
 
-def _add_bias(product: Array, bias: Array) -> Array:
+def _ragged_dot(problem: Problem, sizes: Array, a: Array, b: Array, **options: Any) -> Array:
+    (m, _, n), (_, k, columns), spec = problem.dims, problem.sizes, problem.spec
+    a, options = lax.collapse(a, 1), options | {"precision": spec.precision}
+    if problem.by_contraction:
+        numbers = lax.RaggedDotDimensionNumbers((([0], [0]), ([], [])), [0], [])
+        product = lax.ragged_dot_general(a, lax.collapse(b, 1), sizes, numbers, **options)
+        return product.reshape(-1, *m, *n)
+    b = b.reshape(len(b), columns, k).swapaxes(1, 2) if spec.transpose_b else lax.collapse(b, 2)
+    return lax.ragged_dot(a, b, sizes, **options).reshape(m + n)
+
+
+def _add_bias(problem: Problem, product: Array, bias: Array) -> Array:
+    if problem.groups:
+        bias = bias[problem.groups.of_block].repeat(problem.block, 0)
     return product + jnp.broadcast_to(bias.astype(product.dtype), product.shape)
 
 

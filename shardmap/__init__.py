@@ -1,4 +1,4 @@
-"""A fused MLP and a GEMM whose kernels run inside `shard_map`, with every collective stated.
+"""Fused MLPs, dense or of experts, and a GEMM, inside `shard_map` with every collective stated.
 
 Importing this package loads no Flax and touches no device. `shardmap.nnx`, `shardmap.linen` and
 `shardmap.checkpoints` load on first use.
@@ -9,11 +9,14 @@ from types import ModuleType
 
 from .auditing.programs import audit, audit_hlo
 from .auditing.report import Audit, CompiledCollective, Finding
+from .expert_mlp import MoeStats, moe
 from .fsdp_gemm import gemm
 from .fused_mlp import mlp
 from .kernels.interpret.jax_private import keep_nnx_importable as _keep_nnx_importable
 from .planning.plans import Collective, Plan, Product, plan
-from .specs import GemmSpecs, MlpSpecs, SpecError
+from .ragged_gemm import grouped_gemm
+from .router import load_balance_loss, route
+from .specs import GemmSpecs, MlpSpecs, MoeSpecs, SpecError
 
 _keep_nnx_importable()
 
@@ -25,14 +28,20 @@ __all__ = [
     "Finding",
     "GemmSpecs",
     "MlpSpecs",
+    "MoeSpecs",
+    "MoeStats",
     "Plan",
     "Product",
     "SpecError",
     "audit",
     "audit_hlo",
     "gemm",
+    "grouped_gemm",
+    "load_balance_loss",
     "mlp",
+    "moe",
     "plan",
+    "route",
 ]
 
 

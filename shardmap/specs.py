@@ -1,13 +1,14 @@
-"""How the arrays of an MLP or a GEMM are split over a mesh."""
+"""How the arrays of an MLP, a GEMM or a mixture of experts are split over a mesh."""
 
 import dataclasses
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Literal
+from typing import Any, Literal
 
 from jax.sharding import PartitionSpec as P
 
 type AxisNames = str | Sequence[str] | None
 type LogicalNames = Sequence[str | None]
+type AnySpecs = MlpSpecs | GemmSpecs | MoeSpecs
 type Rules = Sequence[tuple[str, AxisNames]]
 
 _MAXTEXT_X = ("activation_batch", "activation_norm_length", "activation_embed")
@@ -20,7 +21,7 @@ class SpecError(ValueError):
         suggestion: the nearest specs that would work, where there are any.
     """
 
-    def __init__(self, message: str, suggestion: "MlpSpecs | GemmSpecs | None" = None) -> None:
+    def __init__(self, message: str, suggestion: "AnySpecs | None" = None) -> None:
         super().__init__(
             message if suggestion is None else f"{message}\nThis would work: {suggestion}"
         )
@@ -116,9 +117,7 @@ class MlpSpecs:
                 if the rules leave them out. Decoding then gathers no weights over them.
         """
         found = _resolve(rules, x, wi if fused else (wi[0], wi[-1]), wo, hidden)
-        used = {axis for axes in found[3] for axis in axes}
-        found[3][-1] += tuple(a for a in _axes(tensor) if a in found[1][-1] and a not in used)
-        return cls(*map(make_spec, found))
+        return cls(*map(make_spec, _with_tensor(found, tensor)))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -193,6 +192,78 @@ class GemmSpecs:
         return cls(*map(make_spec, _resolve(rules, x, w, out)))
 
 
+@dataclasses.dataclass(frozen=True)
+class MoeSpecs:
+    """The layouts of a mixture of E experts. A spec that is too short is padded with None.
+
+    Attributes:
+        x: `[..., D]`. The output has this spec too, and `expert_ids` and `expert_weights` split
+            their tokens alike.
+        wi: `[E, D, F]` for a `(gate, up)` pair or ungated experts, or `[E, D, 2, F]`.
+        wo: `[E, F, D]`.
+        hidden: `[E, F]`: where each expert, and each of its columns, is computed. Any other axis
+            of a weight is FSDP, and is gathered.
+    """
+
+    x: P
+    wi: P
+    wo: P
+    hidden: P
+
+    def __post_init__(self) -> None:
+        _check_fields(self)
+
+    @classmethod
+    def from_axes(
+        cls,
+        *,
+        data: AxisNames = None,
+        fsdp: AxisNames = None,
+        tensor: AxisNames = None,
+        tensor_sequence: AxisNames = None,
+        context: AxisNames = None,
+        expert: AxisNames = None,
+        ndim: int = 3,
+        fused: bool = False,
+        fsdp_dim: Literal["embed", "hidden"] = "embed",
+    ) -> "MoeSpecs":
+        """As `MlpSpecs.from_axes`, but `expert` splits the experts, and the batch with them.
+
+        `fused` says whether `wi` is `[E, D, 2, F]`.
+        """
+        roles = _Roles.parse(data, fsdp, tensor, tensor_sequence, context, expert)
+        e, (d, f) = roles.expert, dataclasses.replace(roles, expert=()).weight(fsdp_dim)
+        return cls(
+            x=make_spec([*roles.tokens(ndim, outside=True), ()]),
+            wi=make_spec([e, d, (), f] if fused else [e, d, f]),
+            wo=make_spec([e, f, d]),
+            hidden=make_spec([e, roles.features]),
+        )
+
+    @classmethod
+    def from_rules(
+        cls,
+        rules: Rules | None = None,
+        *,
+        x: LogicalNames = _MAXTEXT_X,
+        wi: LogicalNames = ("exp", "embed_moe", "mlp_moe"),
+        wo: LogicalNames = ("exp", "mlp_moe", "embed_moe"),
+        hidden: LogicalNames = ("exp", "activation_mlp"),
+        fused: bool = False,
+        tensor: AxisNames = "autoregressive",
+    ) -> "MoeSpecs":
+        """As `MlpSpecs.from_rules`. With `fused`, a gate/up axis goes before the last of `wi`."""
+        found = _resolve(rules, x, (*wi[:2], None, wi[-1]) if fused else wi, wo, hidden)
+        return cls(*map(make_spec, _with_tensor(found, tensor)))
+
+
+def _with_tensor(found: list[list[tuple[str, ...]]], tensor: AxisNames) -> Sequence[Any]:
+    """Of x, wi, wo and hidden, with each of `tensor` on the hidden's F if it is on that of wi."""
+    used = {axis for axes in found[3] for axis in axes}
+    found[3][-1] += tuple(a for a in _axes(tensor) if a in found[1][-1] and a not in used)
+    return found
+
+
 def _axes(names: AxisNames) -> tuple[str, ...]:
     return (names,) if isinstance(names, str) else tuple(names or ())
 
@@ -220,7 +291,7 @@ def _resolve(rules: Rules | None, *arrays: LogicalNames) -> list[list[tuple[str,
     return [[_axes(entry) for entry in spec] for spec in specs]
 
 
-def _check_fields(specs: MlpSpecs | GemmSpecs) -> None:
+def _check_fields(specs: AnySpecs) -> None:
     for name, spec in vars(specs).items():
         if not isinstance(spec, P):
             raise SpecError(

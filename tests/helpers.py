@@ -82,6 +82,23 @@ def mlp_args(tokens, d, f, dtype="float32", form="fused", bias=False):
     return args | ({"bi": first((f,), 0.5), "bo": normal((d,), dtype, 0.5, 4)} if bias else {})
 
 
+def moe_args(tokens, d, f, e, k, dtype="float32", form="pair", bias=False, ids=None):
+    def first(shape, scale):
+        if form == "pair":
+            return tuple(normal((e, *shape), dtype, scale, seed) for seed in (1, 2))
+        return normal((e, *shape[:-1], 2, f) if form == "fused" else (e, *shape), dtype, scale, 1)
+
+    ids = np.random.default_rng(7).integers(0, e, (*tokens, k), np.int32) if ids is None else ids
+    args = {
+        "x": normal((*tokens, d), dtype),
+        "wi": first((d, f), d**-0.5),
+        "wo": normal((e, f, d), dtype, f**-0.5, 3),
+        "expert_ids": np.broadcast_to(ids, (*tokens, k)),
+        "expert_weights": normal((*tokens, k), seed=6),
+    }
+    return args | ({"bi": first((f,), 0.5), "bo": normal((e, d), dtype, 0.5, 4)} if bias else {})
+
+
 def gemm_args(x, w, contract=1, dtype="float32", bias=True):
     args = {"x": normal(x, dtype), "w": normal(w, dtype, math.prod(w[:contract]) ** -0.5, 1)}
     return args | ({"bias": normal(w[contract:], dtype, seed=2)} if bias else {})
@@ -124,6 +141,18 @@ def check_mlp(args, specs=None, *, expect=None, wrap=lambda f: f, **options):
         wrap(lambda args: shardmap.mlp(**args, specs=specs, **options)),
         args,
         lambda args, dy: reference.mlp(args, dy, activation),
+        args["x"].shape,
+        options.get("dtype", args["x"].dtype),
+    )
+
+
+def check_moe(args, specs=None, *, kept=True, wrap=lambda f: f, **options):
+    options, ids = {"precision": "highest", "interpret": True} | options, args["expert_ids"]
+    how = options.get("activation", "silu"), options.get("weight_inputs", False), kept
+    return check(
+        wrap(lambda args: shardmap.moe(**args, expert_ids=ids, specs=specs, **options)),
+        {name: array for name, array in args.items() if name != "expert_ids"},
+        lambda args, dy: reference.moe(args | {"expert_ids": ids}, dy, *how),
         args["x"].shape,
         options.get("dtype", args["x"].dtype),
     )

@@ -99,3 +99,27 @@ def worst_tile(got, want, tile=(16, 32)):
         for at in [np.s_[i : i + tile[0], j : j + tile[1]]]
     ]
     return np.max(errors)
+
+
+def moe(args, dy, activation="silu", weight_inputs=False, kept=True):
+    """As `mlp`, for `moe`'s arrays, by one dense MLP for each expert. `kept` marks the choices."""
+    x, ids, dy = f64(args["x"]), np.asarray(args["expert_ids"]), f64(dy)
+    weights, names = f64(args["expert_weights"]), {"wi", "wo", "bi", "bo"} & args.keys()
+
+    def each(function, *values):
+        return tuple(map(function, *values)) if isinstance(values[0], tuple) else function(*values)
+
+    y, grads = np.zeros(x.shape), {n: each(lambda a: np.zeros(a.shape), args[n]) for n in names}
+    grads |= {"x": np.zeros(x.shape), "expert_weights": np.zeros(ids.shape)}
+    for e, j in np.ndindex(len(args["wo"]), ids.shape[-1]):
+        rows = ((ids == e) & kept)[..., j]
+        w, own = weights[..., j][rows, None], {n: each(lambda a, e=e: a[e], args[n]) for n in names}
+        before, after = (w, 1) if weight_inputs else (1, w)
+        out, found = mlp(own | {"x": x[rows] * before}, dy[rows] * after, activation)
+        y[rows] += out * after
+        grads["x"][rows] += found["x"] * before
+        through = found["x"] * x[rows] if weight_inputs else out * dy[rows]
+        grads["expert_weights"][..., j][rows] = through.sum(-1)
+        for n in names:
+            each(lambda total, term, e=e: np.add.at(total, e, term), grads[n], found[n])
+    return y, grads

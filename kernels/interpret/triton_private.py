@@ -60,6 +60,11 @@ def _program_id(axis: int) -> Any:
     return interpreter.TensorHandle(np.array(_BUILDER.grid_idx[axis], np.int32), tl.int32)
 
 
+def _sum(x: Any, axis: int, keep_dims: bool) -> Any:
+    """`tl.sum` is itself a kernel, which the interpreter cannot call."""
+    return tl.reduce(x, axis, tl.standard._sum_combine, keep_dims=keep_dims)
+
+
 def interpret(
     kernel: Any, programs: int, arrays: dict[str, Any], constants: dict[str, Any]
 ) -> None:
@@ -75,5 +80,9 @@ def interpret(
         "cast_impl": _cast,
         "create_get_program_id": _program_id,
     }
-    with mock.patch.multiple(_BUILDER, **mended), np.errstate(all="ignore"):
+    with (
+        mock.patch.multiple(_BUILDER, **mended),
+        mock.patch.object(tl, "sum", _sum),
+        np.errstate(all="ignore"),
+    ):
         executor(**arguments)

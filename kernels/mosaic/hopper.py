@@ -10,18 +10,30 @@ TMA reads zeros past an array's edge and drops writes there, so sizes need not f
 import dataclasses
 import functools
 import itertools
+import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
+from ..groups import Groups
 from ..spec import Problem
 from .hopper_tiles import CHUNK_ROWS, CONSUMERS, OUT_SLOTS, GpuTiles, chunk_columns
 
 type Ref = Any
+
+
+class Tile(NamedTuple):
+    """Its first row and column, its group if it has one, and where its K steps start."""
+
+    row: Any
+    column: Any
+    group: Any
+    first_k: Any
+    k_steps: Any
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,11 +43,14 @@ class TileScheduler:
     As many clusters as the chip holds make a wave, and take the wave's tiles in rotation. With
     one wave they are persistent. With several, a multiprocessor falls free whenever a block ends,
     and a collective's kernel can start there.
+
+    With groups, enough blocks are launched for every row, and those with no work end at once.
     """
 
     problem: Problem
     tiles: GpuTiles
     cores: int
+    groups_gmem: Groups | None = None
 
     @property
     def grid(self) -> tuple[int, int]:
@@ -44,7 +59,8 @@ class TileScheduler:
 
     @property
     def total(self) -> int:
-        return self.grid[0] * self.grid[1]
+        outputs = self.problem.out_types[0][0].shape[0] if self.problem.by_contraction else 1
+        return outputs * self.grid[0] * self.grid[1]
 
     @property
     def resident(self) -> int:
@@ -63,16 +79,36 @@ class TileScheduler:
 
     def turns(self) -> Array:
         """How many tiles this block takes."""
-        left = _div(self.total - self._first() + self.resident - 1, self.resident)
-        return jnp.minimum(left, self.most_turns)
+        total = self._rows() * self.grid[1] if self.problem.by_rows else self.total
+        left = _div(total - self._first() + self.resident - 1, self.resident)
+        return jnp.maximum(jnp.minimum(left, self.most_turns), 0)
 
-    def corner(self, turn: Array) -> tuple[Array, Array]:
-        """The first row and column of this block's tile."""
-        index, tiles = self._first() + turn * self.resident, self.tiles
-        i, j = plgpu.planar_snake(index, self.grid, 1, tiles.band)
+    def tile(self, turn: Array) -> Tile:
+        index, tiles, groups = self._first() + turn * self.resident, self.tiles, self.groups_gmem
+        group, first_k, k_steps = None, 0, jnp.int32(pl.cdiv(self.problem.sizes.k, tiles.k))
+        if groups and self.problem.by_contraction:
+            each = self.grid[0] * self.grid[1]
+            group, index = _div(index, each), _rem(index, each)
+            first_k = pl.multiple_of(groups.offsets[group], tiles.k)
+            k_steps = _div(groups.offsets[group + 1] - first_k, tiles.k)
+        if groups and self.problem.by_rows:
+            # Down a band of rows, then across: a band has few groups, and so few weights.
+            band = max(tiles.band // tiles.cluster, 1)
+            top, inside = _div(index, band * self.grid[1]) * band, _rem(index, band * self.grid[1])
+            height = jnp.minimum(self._rows() - top, band)
+            i, j = top + lax.rem(inside, height), lax.div(inside, height)
+            group = groups.of_block[_div(i * (tiles.m * tiles.cluster), self.problem.block)]
+        else:
+            i, j = plgpu.planar_snake(index, self.grid, 1, tiles.band)
         if tiles.cluster > 1:
             i = i * tiles.cluster + lax.axis_index("block")
-        return i * tiles.m, j * tiles.n
+        return Tile(i * tiles.m, j * tiles.n, group, first_k, k_steps)
+
+    def _rows(self) -> Array:
+        """How many rows of the grid the groups fill."""
+        assert self.groups_gmem
+        end = self.groups_gmem.offsets[self.groups_gmem.number]
+        return _div(end, self.tiles.m * self.tiles.cluster)
 
     def _first(self) -> Array:
         cluster = lax.axis_index("cluster")
@@ -142,10 +178,6 @@ class MainLoop:
     emptied: Ref
     aux_filled: Ref
 
-    @property
-    def k_steps(self) -> int:
-        return pl.cdiv(self.problem.sizes.k, self.tiles.k)
-
     def _part(self, refs: Sequence[Ref], part: int) -> tuple[Ref, int]:
         """The array that holds the gate or the up, and the column at which it starts."""
         return (refs[part], 0) if len(refs) > 1 else (refs[0], part * self.problem.sizes.n)
@@ -158,17 +190,18 @@ class MainLoop:
         spec, tiles = self.problem.spec, self.tiles
         multicast = "block" if tiles.cluster > 1 else None
 
-        @pl.loop(jnp.int32(0), turns)
-        def _(turn: Array) -> None:
-            row, column = self.scheduler.corner(turn)
+        @pl.loop(jnp.int32(0), turns, init_carry=jnp.int32(0))
+        def steps(turn: Array, first: Array) -> Array:
+            row, column, group, first_k, k_steps = self.scheduler.tile(turn)
+            of_b = (group,) * self.problem.by_rows
 
-            @pl.loop(jnp.int32(0), jnp.int32(self.k_steps))
+            @pl.loop(jnp.int32(0), k_steps)
             def _(k_step: Array) -> None:
-                step = turn * self.k_steps + k_step
+                step = first + k_step
                 stage = _rem(step, tiles.stages)
                 pl.when(step >= tiles.stages)(lambda: plgpu.barrier_wait(self.emptied.at[stage]))
                 filled = self._filled(turn, stage)
-                ks = pl.ds(k_step * tiles.k, tiles.k)
+                ks = pl.ds(first_k + k_step * tiles.k, tiles.k)
                 for share in range(tiles.sharers):
                     ms = pl.ds(row + share * tiles.rows, tiles.rows)
                     a_gmem = self.gmem.a.at[(ks, ms) if spec.transpose_a else (ms, ks)]
@@ -177,27 +210,29 @@ class MainLoop:
                     b_gmem, start = self._part(self.gmem.b, part)
                     ns = pl.ds(start + column, tiles.n)
                     plgpu.copy_gmem_to_smem(
-                        b_gmem.at[(ns, ks) if spec.transpose_b else (ks, ns)],
+                        b_gmem.at[of_b + ((ns, ks) if spec.transpose_b else (ks, ns))],
                         self.b_smem.at[stage, part],
                         filled,
                         collective_axes=multicast,
                     )
 
-        # Leave no phase of a barrier unseen, and stay while the other block can still arrive here.
-        steps = turns * self.k_steps
+            return first + k_steps
 
+        # Leave no phase of a barrier unseen, and stay while the other block can still arrive here.
         @pl.loop(jnp.maximum(steps - tiles.stages, 0), steps)
         def _(step: Array) -> None:
             plgpu.barrier_wait(self.emptied.at[_rem(step, tiles.stages)])
 
-    def multiply(self, turn: Array, share: Array, *acc_refs: Ref) -> list[Array]:
-        """One consumer's rows of one tile, for each accumulator."""
-        spec, first = self.problem.spec, turn * self.k_steps
+    def multiply(
+        self, turn: Array, first: Array, k_steps: Array, share: Array, *acc_refs: Ref
+    ) -> list[Array]:
+        """One consumer's rows of the tile whose steps start at `first`, for each accumulator."""
+        spec = self.problem.spec
 
         def release(step: Array) -> None:
             plgpu.barrier_arrive(self.emptied.at[_rem(step, self.tiles.stages)])
 
-        @pl.loop(jnp.int32(0), jnp.int32(self.k_steps))
+        @pl.loop(jnp.int32(0), k_steps)
         def _(k_step: Array) -> None:
             stage = _rem(first + k_step, self.tiles.stages)
             plgpu.barrier_wait(self._filled(turn, stage))
@@ -214,7 +249,8 @@ class MainLoop:
             pl.when(k_step > 0)(lambda: release(first + k_step - 1))
 
         accumulators = [acc_ref[...] for acc_ref in acc_refs]  # Waits for the last products.
-        release(first + self.k_steps - 1)
+        has_steps = k_steps > 0 if self.problem.by_contraction else True  # A group may be empty.
+        pl.when(has_steps)(lambda: release(first + k_steps - 1))
         return accumulators
 
     def chunks(self) -> list[tuple[int, int]]:
@@ -222,19 +258,20 @@ class MainLoop:
         rows = range(0, self.tiles.rows, CHUNK_ROWS)
         return list(itertools.product(rows, range(0, self.tiles.n, chunk_columns(self.problem))))
 
-    def _chunk(self, refs: Sequence[Ref], part: int, row: Array, column: Array) -> Ref:
-        (ref, start), n = self._part(refs, part), self.problem.sizes.n
+    def _chunk(self, refs: Sequence[Ref], part: int, chunk: Tile) -> Ref:
+        (ref, start), n, column = self._part(refs, part), self.problem.sizes.n, chunk.column
         at = start + column
-        if n % self.tiles.n and ref.shape[1] > n:
+        if n % self.tiles.n and ref.shape[-1] > n:
             # Past its part's edge, a chunk would land in the next part. Send it off the array.
-            at = lax.select(column < n, at, ref.shape[1] + part * self.tiles.n + column - n)
-        return ref.at[pl.ds(row, CHUNK_ROWS), pl.ds(at, chunk_columns(self.problem))]
+            at = lax.select(column < n, at, ref.shape[-1] + part * self.tiles.n + column - n)
+        sides = pl.ds(chunk.row, CHUNK_ROWS), pl.ds(at, chunk_columns(self.problem))
+        return ref.at[(chunk.group,) * self.problem.by_contraction + sides]
 
-    def prefetch_aux(self, consumer: Array, row: Array, column: Array) -> None:
+    def prefetch_aux(self, consumer: Array, chunk: Tile) -> None:
         for refs, smem in zip(self.gmem.aux_inputs, self.aux_smem, strict=True):
             for part in range(smem.shape[1]):
                 plgpu.copy_gmem_to_smem(
-                    self._chunk(refs, part, row, column),
+                    self._chunk(refs, part, chunk),
                     smem.at[consumer, part],
                     self.aux_filled.at[consumer],
                 )
@@ -248,31 +285,41 @@ class MainLoop:
         plgpu.commit_smem()  # Every warp has read this chunk before TMA overwrites it.
         return tiles
 
-    def load_bias(self, part: int, column: Array) -> Array:
-        (ref, start), width = self._part(self.gmem.bias, part), chunk_columns(self.problem)
-        bias = plgpu.load(
-            ref.at[pl.ds(start + column, width)],
-            layout=plgpu.Layout.WGMMA.reduce(0),
-            optimized=False,
-        )
-        return lax.broadcast_in_dim(bias, (CHUNK_ROWS, width), (1,))
+    def load_bias(self, part: int, chunk: Tile) -> Array:
+        ref, start = self._part(self.gmem.bias, part)
+        if self.problem.by_rows:
+            start += chunk.group * math.prod(self.problem.bias[0].shape[1:])
+        return self._load_vector(ref, start + chunk.column, 1)
 
-    def store(
-        self, consumer: Array, chunk: int, row: Array, column: Array, results: Sequence[Any]
-    ) -> None:
-        """Writes a tile's `chunk`-th results through the consumer's slots."""
+    def load_rows(self, chunk: Tile) -> list[list[Array]]:
+        return [[self._load_vector(ref, chunk.row, 0)] for ref in self.gmem.row_inputs]
+
+    def _load_vector(self, ref: Ref, start: Array, axis: int) -> Array:
+        """As a chunk that varies only along `axis`."""
+        shape, layout = (CHUNK_ROWS, chunk_columns(self.problem)), plgpu.Layout.WGMMA
+        part = ref.at[pl.ds(start, shape[axis])]
+        vector = plgpu.load(part, layout=layout.reduce(1 - axis), optimized=False)
+        return lax.broadcast_in_dim(vector, shape, (axis,))
+
+    def store_row_sum(self, chunk: Tile, total: Array) -> None:
+        """As the piece of this tile's columns."""
+        (ref,) = self.out_gmem[-1]
+        ref[_div(chunk.column, self.tiles.n), pl.ds(chunk.row, CHUNK_ROWS)] = total
+
+    def store(self, consumer: Array, index: int, chunk: Tile, results: Sequence[Any]) -> None:
+        """Writes the results of a tile's `index`-th chunk through the consumer's slots."""
         stores = [
             (refs, part, tile)
-            for refs, tiles in zip(self.out_gmem, results, strict=True)
+            for refs, tiles in zip(self.out_gmem, results, strict=False)
             for part, tile in enumerate(tiles)
         ]
-        for number, (refs, part, tile) in enumerate(stores, start=chunk * len(stores)):
+        for number, (refs, part, tile) in enumerate(stores, start=index * len(stores)):
             slot = self.out_smem.at[consumer, number % OUT_SLOTS]
             # Slots restart with each tile, so its first store waits for all earlier ones.
             plgpu.wait_smem_to_gmem(OUT_SLOTS - 1 if number else 0, wait_read_only=True)
             slot[...] = tile
             plgpu.commit_smem()
-            plgpu.copy_smem_to_gmem(slot, self._chunk(refs, part, row, column))
+            plgpu.copy_smem_to_gmem(slot, self._chunk(refs, part, chunk))
 
 
 def _div(x: Array, y: int) -> Array:

@@ -4,7 +4,7 @@ import dataclasses
 
 from jax.experimental import pallas as pl
 
-from ..backend import UnsupportedError
+from ..backend import UnsupportedError, check_blocks
 from ..spec import Problem, round_up
 
 CONSUMERS = 2
@@ -77,6 +77,9 @@ def chunk_columns(problem: Problem) -> int:
 
 def fit(tiles: GpuTiles, problem: Problem, shared_bytes: int, overlapped: bool) -> GpuTiles:
     """With as many stages as there is room for, and in short waves if a collective needs a turn."""
+    check_blocks(problem, tiles, tiles.m * tiles.cluster)
+    if tiles.pingpong and problem.by_contraction:
+        raise UnsupportedError(f"{tiles} needs tiles of one depth, and {problem} has groups.")
     registers = tiles.rows * tiles.n * problem.accumulators // 128
     if registers > _ACCUMULATOR_REGISTERS:
         raise UnsupportedError(
@@ -95,7 +98,8 @@ def fit(tiles: GpuTiles, problem: Problem, shared_bytes: int, overlapped: bool) 
         )
     wave = tiles.wave
     if overlapped and not wave:
-        work = tiles.m * tiles.n * problem.accumulators * max(problem.sizes.k, tiles.k)
+        depth = 4 * problem.block if problem.by_contraction else problem.sizes.k
+        work = tiles.m * tiles.n * problem.accumulators * max(depth, tiles.k)
         wave = round_up(pl.cdiv(_WAVE_WORK, work), tiles.teams)
     stages = min(tiles.stages, (room - epilogue) // stage)
     return dataclasses.replace(tiles, stages=stages, wave=wave)
@@ -105,16 +109,19 @@ def candidates(problem: Problem, cores: int) -> list[GpuTiles]:
     """The default tiles, then others that are worth timing."""
     (m, _, n), parts = problem.sizes, problem.accumulators
     # Half of a 128-row tile would be padding at decode sizes.
-    height = 64 if m <= 64 else 128
+    together = problem.block if problem.by_rows else m  # Rows that share one `b`.
+    height = 64 if together <= 64 and not problem.by_contraction else 128
     # An epilogue that reads arrays waits on memory, and ping-pong hides that wait.
     pingpong = height == 64 or (bool(problem.aux_inputs) and parts == 1)
+    pingpong &= not problem.by_contraction
     width = (128 if pingpong and height == 128 else 256) // parts
-    rows = pl.cdiv(m, height)
+    rows, sharing = pl.cdiv(m, height), pl.cdiv(together, height)
+    rows *= problem.groups.number if problem.groups and problem.by_contraction else 1
     # Wide tiles reuse operands best. Narrow them while half the tile or the chip would idle.
     while width > 64 and (2 * n <= width or 2 * rows * pl.cdiv(n, width) <= cores):
         width //= 2
     # In an odd count of rows, the last cluster's second block has nothing to do.
-    cluster = 2 if cores > 1 and (rows % 2 == 0 or rows > 32) else 1
+    cluster = 2 if cores > 1 and (sharing % 2 == 0 or sharing > 32) else 1
     # A band of 2048 columns makes the tiles in flight at one time about square.
     default = GpuTiles(
         m=height, n=width, band=2048 // (width * parts), pingpong=pingpong, cluster=cluster

@@ -3,11 +3,13 @@
 A weight that stacks gate and up is read and written in blocks of `[rows, 2, columns]`, as it is
 stored. Other stacked arrays are `[2, rows, columns]` here, which keeps each half's rows together.
 For those XLA chooses the layout, so the transpose need not move any data.
+
+With groups, the grid is as long as they need, and tables of scalars give each step's group.
 """
 
 import dataclasses
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -16,6 +18,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
 from ..backend import needs_true_f32
+from ..groups import Groups
 from ..spec import Problem
 from .tpu_tiles import TpuTiles, part_sizes, parts
 
@@ -24,28 +27,51 @@ type Ref = Any
 _ALL = slice(None)
 
 
+class Place(NamedTuple):
+    """A point of the grid: its block of M, of N and of K, its group, and where in K that is."""
+
+    i: Any
+    j: Any
+    s: Any
+    group: Any
+    is_first: Any
+    is_last: Any
+    is_empty: Any = False
+
+
 @dataclasses.dataclass(frozen=True)
 class Block:
     """How one operand is cut up.
 
     Attributes:
         shape: the rows and columns of one part's block.
-        index: from a grid point to the block's row and column.
+        index: the fields of `Place` that give the block's row and column. Any other name is 0.
         axis: where a stacked array has its gate/up axis.
+        leading: the field that indexes a leading axis, which the kernel does not see.
     """
 
     shape: tuple[int, int]
-    index: Callable[[Array, Array, Array], tuple[Any, Any]]
+    index: str
     axis: int
+    leading: tuple[str, ...] = ()
 
     def arrange(self, x: Array) -> Array:
         """From `[rows, 2, columns]` to the order that the kernel takes, or back."""
-        return jnp.swapaxes(x, 0, 1) if x.ndim == 3 and self.axis == 0 else x
+        if self.shape[1] == 1 and self.leading:
+            return x[..., None]  # A row sum's pieces are columns.
+        stacked = x.ndim - len(self.leading) == 3
+        return jnp.swapaxes(x, -3, -2) if stacked and self.axis == 0 else x
 
-    def spec(self, x: Any) -> pl.BlockSpec:
-        if x.ndim == 2:
-            return pl.BlockSpec(self.shape, self.index)
-        return pl.BlockSpec(self._with(self.shape, 2), lambda *at: self._with(self.index(*at), 0))
+    def spec(self, x: Any, place: Callable[..., Place]) -> pl.BlockSpec:
+        def whole(leading: Sequence[Any], sides: Sequence[Any], stack: int) -> tuple[Any, ...]:
+            return *leading, *(self._with(sides, stack) if x.ndim - len(leading) == 3 else sides)
+
+        def index(*at: Any) -> tuple[Any, ...]:
+            fields = place(*at)._asdict()
+            sides = [fields.get(name, 0) for name in self.index]
+            return whole([fields[name] for name in self.leading], sides, 0)
+
+        return pl.BlockSpec(whole([None] * len(self.leading), self.shape, 2), index)
 
     def places(self, refs: Sequence[Ref], rows: slice = _ALL) -> list[tuple[Ref, Any]]:
         """For each part, its ref and the index of these rows there."""
@@ -62,48 +88,87 @@ class Block:
 
 @dataclasses.dataclass(frozen=True)
 class MainLoop:
+    """Inside the kernel, `tables` has the refs of those from `grid_and_tables`."""
+
     problem: Problem
     tiles: TpuTiles
+    tables: Sequence[Ref] = ()
 
     @property
     def grid(self) -> tuple[int, int, int]:
         (m, k, n), tiles = part_sizes(self.problem), self.tiles
         return pl.cdiv(m, tiles.m), pl.cdiv(n, tiles.n), pl.cdiv(k, tiles.k)
 
+    def grid_and_tables(self, groups: Groups | None) -> tuple[tuple[Any, ...], tuple[Array, ...]]:
+        rows, columns, depth = self.grid
+        if groups is None:
+            return self.grid, ()
+        if self.problem.by_rows:
+            # Rows run inside columns, so that a group's weights stay in VMEM.
+            used = jnp.maximum(groups.offsets[-1] // self.tiles.m, 1)
+            return (columns, used, depth), (groups.of_block,)
+        steps = groups.steps(self.problem.sizes.k, self.tiles.k, least=1)
+        return (rows, columns, steps.number), (groups.offsets, steps.group, steps.row)
+
+    def place(self, i: Array, j: Array, s: Array, *tables: Ref) -> Place:
+        last, k = self.grid[2] - 1, jnp.int32(self.tiles.k)
+        if self.problem.by_contraction:
+            offsets, group, row = tables[0], tables[1][s], tables[2][s]
+            start, end = offsets[group], offsets[group + 1]
+            block = jnp.minimum(lax.div(row, k), last)
+            return Place(i, j, block, group, row == start, row + k >= end, start == end)
+        if self.problem.by_rows:
+            group = tables[0][lax.div(j, jnp.int32(self.problem.block // self.tiles.m))]
+            return Place(j, i, s, group, s == 0, s == last)
+        return Place(i, j, s, None, s == 0, s == last)
+
+    def spec(self, block: Block, x: Any) -> pl.BlockSpec:
+        return block.spec(x, self.place)
+
     @property
     def a(self) -> Block:
         if self.problem.spec.transpose_a:
-            return Block((self.tiles.k, self.tiles.m), lambda i, j, s: (s, i), 0)
-        return Block((self.tiles.m, self.tiles.k), lambda i, j, s: (i, s), 0)
+            return Block((self.tiles.k, self.tiles.m), "si", 0)
+        return Block((self.tiles.m, self.tiles.k), "is", 0)
 
     @property
     def b(self) -> Block:
         """The weight, except in a weight's gradient, which is what transposes `a`."""
-        axis = 0 if self.problem.spec.transpose_a else 1
+        axis, leading = int(not self.problem.spec.transpose_a), ("group",) * self.problem.by_rows
         if self.problem.spec.transpose_b:
-            return Block((self.tiles.n, self.tiles.k), lambda i, j, s: (j, s), axis)
-        return Block((self.tiles.k, self.tiles.n), lambda i, j, s: (s, j), axis)
+            return Block((self.tiles.n, self.tiles.k), "js", axis, leading)
+        return Block((self.tiles.k, self.tiles.n), "sj", axis, leading)
 
     @property
     def bias(self) -> Block:
-        return Block((1, self.tiles.n), lambda i, j, s: (0, j), 0)
+        return Block((1, self.tiles.n), "0j", 0, self.b.leading)
 
     @property
     def out(self) -> Block:
         """Of the epilogue's inputs too."""
-        return Block((self.tiles.m, self.tiles.n), lambda i, j, s: (i, j), 1 - self.b.axis)
+        leading = ("group",) * self.problem.by_contraction
+        return Block((self.tiles.m, self.tiles.n), "ij", 1 - self.b.axis, leading)
 
     def each_operand(self, function: Callable[[Block, Any], Any], problem: Problem) -> Problem:
-        blocks = Problem(problem.spec, self.a, self.b, self.bias, self.out)  # type: ignore[arg-type]
-        return jax.tree.map(
-            lambda block, arrays: jax.tree.map(lambda x: function(block, x), arrays),
-            blocks,
-            problem,
-        )
+        rows = Block((self.tiles.m, 1), "i0", 0)
+        blocks = Problem(problem.spec, self.a, self.b, self.bias, self.out, rows)  # type: ignore[arg-type]
+        return _each(function, blocks, problem)
+
+    def each_output(self, function: Callable[[Block, Any], Any], outputs: Any) -> Any:
+        count, sums = len(self.problem.out_types), Block((self.tiles.m, 1), "i0", 0, ("j",))
+        return _each(function, (self.out,) * count + (sums,) * (len(outputs) - count), outputs)
 
     def scratch_types(self) -> list[Any]:
         shape = (parts(self.problem)[1], self.tiles.m, self.tiles.n)
-        return [pltpu.VMEM(shape, jnp.float32)] if self.grid[2] > 1 else []
+        in_steps = self.grid[2] > 1 or self.problem.by_contraction
+        return [pltpu.VMEM(shape, jnp.float32)] if in_steps else []
+
+    def sum_columns(self, terms: Array, place: Place) -> Array:
+        """Without the junk past the last column."""
+        if (n := self.problem.sizes.n) % self.tiles.n:
+            columns = place.j * self.tiles.n + lax.broadcasted_iota(jnp.int32, terms.shape, 1)
+            terms = jnp.where(columns < n, terms, 0)
+        return terms.sum(1, keepdims=True)
 
     def sub_tiles(self) -> list[slice]:
         m, size = self.tiles.m, self.tiles.sub_m or self.tiles.m
@@ -146,8 +211,16 @@ class MainLoop:
 
         # With all of K in a block, `a` stays in VMEM while its row of blocks is made.
         operands = (columns if steps > 1 else 1) * size(problem.a) + rows * size(problem.b)
+        if problem.by_rows:
+            operands = columns * size(problem.a) + size(problem.b)
         return pl.CostEstimate(
             flops=problem.flops,
             transcendentals=problem.sizes.m * problem.sizes.n * problem.is_fused,
             bytes_accessed=operands + size((problem.aux_inputs, problem.out_types)),
         )
+
+
+def _each[T](function: Callable[[Block, Any], Any], blocks: Any, arrays: T) -> T:
+    return jax.tree.map(
+        lambda block, own: jax.tree.map(lambda x: function(block, x), own), blocks, arrays
+    )

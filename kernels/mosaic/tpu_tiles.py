@@ -5,7 +5,7 @@ import itertools
 
 from jax.experimental import pallas as pl
 
-from ..backend import UnsupportedError
+from ..backend import UnsupportedError, check_blocks
 from ..hardware import Device
 from ..spec import Problem, Sizes, round_up
 
@@ -81,11 +81,14 @@ def vmem_bytes(tiles: TpuTiles, problem: Problem) -> int:
     # Transposing, masking or splitting an operand copies it. True f32 is split in three.
     copies = (1 if size == 2 else 3) * (sub_m * row + b)
     values = 4 * (n_parts + repeats * sum(map(problem.count, arrays))) * sub_m * tiles.n
-    accumulators = 4 * n_parts * tiles.m * tiles.n * (tiles.k < part_sizes(problem).k)
+    blocks += 2 * len(problem.row_inputs) * 4 * LANES * tiles.m  # And as many sums.
+    in_steps = tiles.k < part_sizes(problem).k or problem.by_contraction
+    accumulators = 4 * n_parts * tiles.m * tiles.n * in_steps
     return 2 * blocks + copies + values + accumulators  # Blocks are double-buffered.
 
 
 def fit(tiles: TpuTiles, problem: Problem, device: Device) -> TpuTiles:
+    check_blocks(problem, tiles, tiles.m)
     needed, limit = vmem_bytes(tiles, problem), vmem_limit(device)
     if needed > limit:
         raise UnsupportedError(
@@ -109,9 +112,10 @@ def candidates(problem: Problem, device: Device) -> list[TpuTiles]:
         return round_up(pl.cdiv(max(size, 1), pl.cdiv(max(size, 1), most)), unit)
 
     def clipped(rows: int, columns: int, depth: int, sub_m: int) -> TpuTiles:
-        rows = even(m, rows, row_unit)
+        rows = min(rows, problem.block) if problem.by_rows else even(m, rows, row_unit)
+        depth = min(depth, problem.block) if problem.by_contraction else even(k, depth, LANES)
         sides = {"n": even(n, columns, device.mxu if n > device.mxu else LANES)}
-        return TpuTiles(m=rows, k=even(k, depth, LANES), sub_m=min(sub_m, rows), **sides)
+        return TpuTiles(m=rows, k=depth, sub_m=min(sub_m, rows), **sides)
 
     def cost(tiles: TpuTiles) -> float:
         """In multiply-adds: the MXU's with padding, plus traffic and a fixed cost a step."""
@@ -125,7 +129,9 @@ def candidates(problem: Problem, device: Device) -> list[TpuTiles]:
 
     rows, columns, sub_m = _WHOLE_K[device.mxu, n_parts == 2]
     heights = [height for height in (rows, rows // 2, rows // 4) if height >= _FEWEST_ROWS]
-    whole = [clipped(h, w, k, sub_m) for h in heights for w in dict.fromkeys([columns, 256])]
+    # Grouped rows are read again for each column of blocks, so those are wide.
+    widths = [2048, 1024, 512, 256] if problem.by_rows else [columns, 256]
+    whole = [clipped(h, w, k, sub_m) for h in heights for w in widths if not problem.by_contraction]
     sides = itertools.product((1024, 512, 256), (1024, 512, 256, 128), (2048, 1024, 512, 128))
     stepped = sorted(fitting([clipped(*side, 256) for side in sides]), key=cost)
     return [*fitting(whole)[:3], *stepped[:2]]

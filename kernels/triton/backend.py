@@ -15,12 +15,12 @@ import jax
 import numpy as np
 from jax.experimental import buffer_callback
 
-from ..backend import KernelBackend, Outputs, launch_in_place, needs_true_f32
+from ..backend import KernelBackend, Outputs, launch_in_place, launched_types, needs_true_f32
 from ..hardware import CHIPS, Device
 from ..spec import Problem
 from .tiles import TritonTiles, candidates, fit
 
-FRESH = ("out_0", "out_1", "out_2")  # The kernel's arguments for outputs that overwrite nothing.
+FRESH = ("out_0", "out_1", "out_2", "out_3")  # Arguments for outputs that overwrite nothing.
 
 
 def has_jax_triton() -> bool:
@@ -90,32 +90,40 @@ class TritonBackend(KernelBackend):
         places, arrays = jax.tree.unflatten(structure, range(len(inputs))), list(inputs)
         overwritten = {out: aux for aux, out in problem.input_output_aliases.items()}
         written = []
-        for out, types in enumerate(problem.out_types):
+        for out, types in enumerate(launched_types(problem, tiles)):
             if out in overwritten:
                 written.append(places.aux_inputs[overwritten[out]])
             else:
                 written.append(tuple(range(len(arrays), len(arrays) + len(types))))
                 arrays += types
 
-        def parts(group: Sequence[Sequence[int]], rank: int = 2) -> tuple[Any, ...]:
+        def parts(group: Sequence[Sequence[int]], lead: int, rank: int = 2) -> tuple[Any, ...]:
             return tuple(
-                (place, part * n, math.prod(arrays[place].shape[1:]))
+                (place, part * n, math.prod(shape[lead + 1 :]), lead * math.prod(shape[1:]))
                 for operand in group
                 for place in operand
-                for part in range(1 + (arrays[place].ndim > rank))
+                for shape in [arrays[place].shape]
+                for part in range(1 + (len(shape) > lead + rank))
             )
 
+        matrices, groups = len(problem.out_types), problem.groups.number if problem.groups else 0
         count = math.ceil(m / tiles.m) * math.ceil(n / tiles.n)
+        count *= groups if problem.by_contraction else 1
         # Masked lanes form offsets too, up to a tile past each edge.
         reach = max((x.shape[0] + 256) * (math.prod(x.shape[1:]) + 256) for x in arrays)
         constants = {
             "M": m,
             "K": k,
             "N": n,
-            "B": parts([places.b]),
-            "BIAS": parts([places.bias], rank=1),
-            "AUX_INPUTS": parts(places.aux_inputs),
-            "OUTPUTS": parts(written),
+            "B": parts([places.b], problem.by_rows),
+            "BIAS": parts([places.bias], problem.by_rows, rank=1),
+            "AUX_INPUTS": parts(places.aux_inputs, problem.by_contraction),
+            "OUTPUTS": parts(written[:matrices], problem.by_contraction),
+            "ROW_INPUTS": places.row_inputs,
+            "ROW_SUMS": tuple(place for (place,) in written[matrices:]),
+            "TABLES": tuple(places.groups or ()),
+            "GROUPS": groups,
+            "BLOCK": problem.block,
             "IN_PLACE": bool(overwritten),
             "TRANSPOSE_A": spec.transpose_a,
             "TRANSPOSE_B": spec.transpose_b,
@@ -125,7 +133,7 @@ class TritonBackend(KernelBackend):
             "TILE_M": tiles.m,
             "TILE_N": tiles.n,
             "TILE_K": tiles.k,
-            "GROUP": tiles.group,
+            "BAND": tiles.group,
             "PROGRAMS": min(count, self.cores) if tiles.persistent else count,
         }
         return Call(inputs, arrays[len(inputs) :], tuple(written), constants)
@@ -151,7 +159,7 @@ class TritonBackend(KernelBackend):
                 **call.constants,
             )
 
-        return launch_in_place(kernel, problem)
+        return launch_in_place(kernel, problem, tiles)
 
     def run_interpreter(self, problem: Problem, tiles: TritonTiles) -> Any:
         from ..gemm_triton import shardmap_gemm
@@ -167,7 +175,7 @@ class TritonBackend(KernelBackend):
 def _epilogue(problem: Problem) -> Any:
     from .epilogue import epilogue_function
 
-    aux_parts = tuple(map(problem.count, problem.aux_inputs))
+    aux_parts = tuple(map(problem.count, problem.aux_inputs)) + (1,) * len(problem.row_inputs)
     return epilogue_function(problem.spec, problem.accumulators, aux_parts)
 
 

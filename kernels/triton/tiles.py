@@ -2,7 +2,7 @@
 
 import dataclasses
 
-from ..backend import UnsupportedError
+from ..backend import UnsupportedError, check_blocks
 from ..hardware import Device
 from ..spec import Problem, round_up
 
@@ -63,6 +63,7 @@ class TritonTiles:
 
 def fit(tiles: TritonTiles, problem: Problem, device: Device, overlapped: bool) -> TritonTiles:
     """Persistent programs would hold every multiprocessor, and keep a collective from starting."""
+    check_blocks(problem, tiles, tiles.m)
     if (needed := tiles.stages * tiles.stage_bytes(problem)) > device.scratch:
         raise UnsupportedError(
             f"{tiles} needs {needed} bytes of shared memory in {problem}, and a {device.kind} has "
@@ -78,11 +79,12 @@ def candidates(problem: Problem, device: Device, cores: int) -> list[TritonTiles
     # The epilogue holds a whole tile of each array that it reads, which leaves fewer registers.
     read = problem.bytes_per_element(problem.aux_inputs)
     columns = 64 if read > 4 else 256 if is_16_bit and not read and (device.sm or 0) >= 90 else 128
-    height = _shrink(128, m)
+    height = _shrink(128, problem.block if problem.by_rows else m)
     width = _shrink(max(columns // parts, 32), n)
 
     def count() -> int:
-        return round_up(m, height) // height * (round_up(n, width) // width)
+        outputs = problem.groups.number if problem.groups and problem.by_contraction else 1
+        return outputs * round_up(m, height) // height * (round_up(n, width) // width)
 
     while width > 32 and 2 * count() <= cores:
         width //= 2

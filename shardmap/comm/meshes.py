@@ -50,13 +50,11 @@ def device_of(mesh: AnyMesh) -> Device | None:
 def resolve_specs[S](specs: S | None, kind: type[S], mesh: AnyMesh, arrays: object) -> S:
     """`specs`, or specs that split nothing if it was left out."""
     if specs is None:
-        for leaf in jax.tree.leaves(arrays):
-            sharding = jax.typeof(leaf).sharding
-            if any(sharding.mesh.shape[axis] > 1 for axis in _axes_of(sharding.spec)):
-                raise SpecError(
-                    f"specs is left out, but an argument is sharded as {sharding.spec}, and would "
-                    f"be gathered whole. Pass {kind.__name__}, as {kind.__name__}.from_axes makes."
-                )
+        if spec := first_split(arrays):
+            raise SpecError(
+                f"specs is left out, but an argument is sharded as {spec}, and would be gathered "
+                f"whole. Pass {kind.__name__}, as {kind.__name__}.from_axes makes."
+            )
         return kind(*(P() for _ in dataclasses.fields(kind)))  # type: ignore[arg-type]
     if not isinstance(specs, kind):
         raise SpecError(f"specs is {specs!r}. Pass a shardmap.{kind.__name__}, or leave it out.")
@@ -66,6 +64,13 @@ def resolve_specs[S](specs: S | None, kind: type[S], mesh: AnyMesh, arrays: obje
             "call under jax.set_mesh(mesh)."
         )
     return specs
+
+
+def first_split(arrays: object) -> P | None:
+    """The spec of the first array whose type says that it is split."""
+    shardings = (jax.typeof(leaf).sharding for leaf in jax.tree.leaves(arrays))
+    split = (s.spec for s in shardings if any(s.mesh.shape[a] > 1 for a in _axes_of(s.spec)))
+    return next(split, None)
 
 
 def stored_layout(
@@ -123,7 +128,9 @@ def enter[T](args: T, in_specs: Any, mesh: AnyMesh, reduce_dtype: jnp.dtype) -> 
         if varying_axes(x) != axes:
             # XLA's CPU compiler aborts on a bf16 sum where only some axes are manual.
             on_cpu = getattr(device_of(mesh), "platform", None) == "cpu"
-            widen = x.dtype.itemsize == 2 and (on_cpu or reduce_dtype == jnp.float32)
+            widen = x.dtype in (jnp.bfloat16, jnp.float16) and (
+                on_cpu or reduce_dtype == jnp.float32
+            )
             x = vary(x.astype(jnp.float32) if widen else x, axes).astype(x.dtype)
         return pin(x, spec, mesh)
 

@@ -51,6 +51,13 @@ def as_float_array(name: str, value: Any) -> Array:
     return array
 
 
+def as_integer_array(name: str, value: Any, advice: str) -> Array:
+    array = as_array(name, value)
+    if not jnp.issubdtype(array.dtype, jnp.integer):
+        raise TypeError(f"{name} has type {array.dtype}. Pass integers: {advice}.")
+    return array
+
+
 def expect_shape(name: str, shape: Shape, wanted: Shape, form: str, because: str) -> None:
     if tuple(shape) != tuple(wanted):
         raise ValueError(

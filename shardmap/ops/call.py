@@ -1,4 +1,4 @@
-"""One call of `mlp` or `gemm`: how its arguments are prepared, and the steps of its passes."""
+"""One call of `mlp`, `gemm` or `moe`: how its arguments are prepared, and its passes' steps."""
 
 import dataclasses
 from collections.abc import Callable
@@ -22,9 +22,10 @@ from ..sharding.planner import OperandPlan
 from ..sharding.resharding import Resharding
 from .gemm_arrays import GemmArrays
 from .mlp_arrays import MlpArrays
+from .moe_arrays import MoeArrays
 from .options import Options
 
-type Arrays = MlpArrays | GemmArrays
+type Arrays = MlpArrays | GemmArrays | MoeArrays
 
 
 class Multiplied(NamedTuple):
@@ -41,7 +42,7 @@ class Call[Specs, Plan]:
     mesh: meshes.AnyMesh
     specs: Specs
     plan: Plan
-    options: Options
+    options: Any  # `Options`, or for experts `MoeOptions`.
     dispatcher: Dispatcher
     activation: Any  # An `Activation`, for an MLP.
     modelled: bool = True  # Whether its sizes are real, so that the cost model applies.
@@ -65,11 +66,11 @@ class Call[Specs, Plan]:
 
     def enter(
         self,
-        passes: Callable[[Any], Array],
+        passes: Callable[[Any], Any],
         arrays: Arrays,
         shape: tuple[int, ...],
         out: OperandPlan,
-    ) -> Array:
+    ) -> Any:
         """`passes(arrays)`, with each array in its layout. With no tokens, an empty `shape`."""
         if not arrays.x.size:
             return meshes.no_tokens(shape, self.dtype, out.stored, self.mesh, arrays)
@@ -128,12 +129,17 @@ def prepare(
 ) -> Call[Any, Any]:
     """Checks a call's arguments against each other, and fills in what was left out."""
     options = options.resolved(jax.dtypes.canonicalize_dtype(arrays.x.dtype))
-    is_mlp = isinstance(arrays, MlpArrays)
-    parsed = Activation.parse(activation, gated=arrays.gated) if is_mlp else None  # type: ignore[union-attr]
+    is_gemm = isinstance(arrays, GemmArrays)
+    parsed = None if is_gemm else Activation.parse(activation, gated=arrays.gated)  # type: ignore[union-attr]
     specs = meshes.resolve_specs(specs, arrays.specs_type, mesh, arrays)
-    plan, device = arrays.plan(specs, meshes.sizes_of(mesh)), meshes.device_of(mesh)
+    plan = arrays.plan(specs, meshes.sizes_of(mesh))
+    return Call(mesh, specs, plan, options, dispatcher_for(mesh, options), parsed)
+
+
+def dispatcher_for(mesh: meshes.AnyMesh, options: Options) -> Dispatcher:
+    device = meshes.device_of(mesh)
     tuned = options.backend == "auto" and device and device.platform != "cpu"
-    dispatcher = Dispatcher(
+    return Dispatcher(
         name=options.backend,
         device=device,
         precision=options.precision,
@@ -141,4 +147,3 @@ def prepare(
         overlapped=mesh.size > 1,
         tuned=tuning_file.current() if tuned else frozenset(),
     )
-    return Call(mesh, specs, plan, options, dispatcher, parsed)

@@ -26,7 +26,7 @@ class MlpArrays(NamedTuple):
 
     @classmethod
     def parse(cls, x: Any, wi: Any, wo: Any, bi: Any, bo: Any, mask: Any) -> "MlpArrays":
-        x, wi, wo = as_float_array("x", x), _one_or_pair("wi", wi), as_float_array("wo", wo)
+        x, wi, wo = as_float_array("x", x), one_or_pair("wi", wi), as_float_array("wo", wo)
         if x.ndim < 1:
             raise ValueError("x is a scalar. Give it the shape [..., D].")
         shape = wi[0].shape
@@ -45,19 +45,12 @@ class MlpArrays(NamedTuple):
             because += " (if that is gate and up side by side, reshape it to [D, 2, F])"
         expect_shape("wo", wo.shape, (f, d), "[F, D]", because)
 
-        if bi is not None:
-            bi = _one_or_pair("bi", bi)
-            if len(bi) != len(wi):
-                forms = ("one array", "a (gate, up) pair")
-                raise ValueError(
-                    f"bi is {forms[len(bi) - 1]}. Like wi, make it {forms[len(wi) - 1]}."
-                )
-            expect_shape("bi", bi[0].shape, shape[1:], "[2, F]" if fused else "[F]", because)
+        bi = first_bias(bi, wi, shape[1:], "[2, F]" if fused else "[F]")
         if bo is not None:
             bo = as_float_array("bo", bo)
             expect_shape("bo", bo.shape, (d,), "[D]", f"x has shape {x.shape}")
         mask = None if mask is None else _mask(mask, (*x.shape[:-1], f))
-        return cls(x, wi, wo, bi or (), bo, mask)
+        return cls(x, wi, wo, bi, bo, mask)
 
     @property
     def gated(self) -> bool:
@@ -101,7 +94,7 @@ def specs_of_parts(layout: Layout, count: int, stacked: bool) -> tuple[P, ...]:
     return (make_spec((*layout[:-1], (), layout[-1]) if stacked else layout),) * count
 
 
-def _one_or_pair(name: str, value: Any) -> tuple[Array, ...]:
+def one_or_pair(name: str, value: Any) -> tuple[Array, ...]:
     if not isinstance(value, tuple | list):
         return (as_float_array(name, value),)
     if len(value) != 2:
@@ -113,6 +106,18 @@ def _one_or_pair(name: str, value: Any) -> tuple[Array, ...]:
             f"{up.dtype}{list(up.shape)}. Give both one shape and one type."
         )
     return gate, up
+
+
+def first_bias(value: Any, wi: Parts, shape: tuple[int, ...], form: str) -> Parts:
+    """`bi`, with parts as `wi` has them, or with none."""
+    if value is None:
+        return ()
+    bi = one_or_pair("bi", value)
+    if len(bi) != len(wi):
+        forms = ("one array", "a (gate, up) pair")
+        raise ValueError(f"bi is {forms[len(bi) - 1]}. Like wi, make it {forms[len(wi) - 1]}.")
+    expect_shape("bi", bi[0].shape, shape, form, f"wi has shape {wi[0].shape}")
+    return bi
 
 
 def _mask(value: Any, hidden: tuple[int, ...]) -> Array:

@@ -1,9 +1,11 @@
-"""The keywords that `mlp`, `gemm`, `plan` and the layers share."""
+"""The keywords that `mlp`, `gemm`, `moe`, `plan` and the layers share."""
 
 import dataclasses
 import functools
+import math
+import numbers
 from collections.abc import Mapping
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 import jax
 import jax.numpy as jnp
@@ -15,6 +17,7 @@ from ..kernels import dispatch
 from ..kernels.spec import FLOATS
 
 type Overlap = bool | Literal["auto"]
+type Transport = Literal["auto", "ragged", "gather"]
 type Save = Literal["preact", "nothing"]
 
 
@@ -32,11 +35,11 @@ class Options:
     chunks: int = 1
 
     @classmethod
-    def among(cls, arguments: Mapping[str, Any]) -> "Options":
+    def among(cls, arguments: Mapping[str, Any]) -> Self:
         """From a function's `locals()`, or a layer's fields."""
         return cls(**{field.name: arguments[field.name] for field in dataclasses.fields(cls)})
 
-    def resolved(self, x: DTypeLike) -> "Options":
+    def resolved(self, x: DTypeLike) -> Self:
         """Checked, and with defaults filled in for an `x` of this type.
 
         JAX's default precision is read now: the backward pass is traced after its context ends.
@@ -44,8 +47,7 @@ class Options:
         _check_choice("backend", self.backend, dispatch.NAMES)
         _check_choice("overlap", self.overlap, ("auto", True, False))
         _check_choice("save", self.save, ("preact", "nothing"))
-        if not isinstance(self.interpret, bool):
-            raise TypeError(f"interpret is {self.interpret!r}. Pass True or False.")
+        _check_flag("interpret", self.interpret)
         chunks = self.chunks
         if isinstance(chunks, bool) or not isinstance(chunks, int | np.integer) or chunks < 1:
             raise ValueError(f"chunks is {chunks!r}. Pass a whole number from 1 up.")
@@ -61,6 +63,33 @@ class Options:
             precision=_precision(self.precision),
             chunks=int(chunks),
         )
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class MoeOptions(Options):
+    """See `moe` for what each means."""
+
+    transport: Transport = "auto"
+    capacity_factor: float | None = None
+    weight_inputs: bool = False
+    with_stats: bool = False
+
+    def resolved(self, x: DTypeLike) -> Self:
+        _check_choice("transport", self.transport, ("auto", "ragged", "gather"))
+        _check_flag("weight_inputs", self.weight_inputs)
+        _check_flag("with_stats", self.with_stats)
+        factor = self.capacity_factor
+        is_number = isinstance(factor, numbers.Real) and not isinstance(factor, bool)
+        if factor is not None and not (is_number and 0 < factor < math.inf):
+            raise ValueError(
+                f"capacity_factor is {factor!r}. Pass a number over 0, or None to drop no token."
+            )
+        return super().resolved(x)
+
+
+def _check_flag(name: str, value: object) -> None:
+    if not isinstance(value, bool):
+        raise TypeError(f"{name} is {value!r}. Pass True or False.")
 
 
 def _check_choice(name: str, value: object, known: tuple[object, ...]) -> None:

@@ -1,4 +1,4 @@
-"""`plan`: the collectives and matmuls that `mlp` or `gemm` will run, as data and as a table."""
+"""`plan`: the collectives and matmuls that `mlp`, `gemm` or `moe` will run."""
 
 import dataclasses
 from collections.abc import Iterator, Mapping
@@ -18,16 +18,24 @@ from ..ops.arguments import Shaped
 from ..ops.call import Arrays, prepare
 from ..ops.gemm_arrays import GemmArrays
 from ..ops.mlp_arrays import MlpArrays
-from ..ops.options import Options, Overlap, Save
+from ..ops.moe_arrays import MoeArrays
+from ..ops.moe_schedule import MoeSchedule, TransportChoice
+from ..ops.options import MoeOptions, Options, Overlap, Save, Transport
 from ..ops.overlap import Choice
 from ..sharding.traffic import bytes_sent
-from ..specs import GemmSpecs, MlpSpecs, SpecError
+from ..specs import AnySpecs, GemmSpecs, MlpSpecs, MoeSpecs, SpecError
 from ..tables import format_bytes, format_table, printable
 from .tracing import Phase, Trace, trace
 
 # An MLP's collectives are listed in this order, and a GEMM's in that, wherever each is traced.
 _MLP_ORDER = "hidden_mask wi wo bi dy x y dx dwi dwo dbi dbo".split()  # noqa: SIM905
 _GEMM_ORDER = {"forward": ["x", "w", "y"], "backward": ["dy", "w", "dx", "x", "dw", "dbias"]}
+# For each kind of specs, its arrays, and their names among the arguments of `plan`.
+_ARRAYS: dict[type, tuple[Any, tuple[str, ...]]] = {
+    MlpSpecs: (MlpArrays, ("x", "wi", "wo", "bi", "bo", "hidden_mask")),
+    GemmSpecs: (GemmArrays, ("x", "w", "bias")),
+    MoeSpecs: (MoeArrays, ("x", "wi", "wo", "expert_ids", "expert_weights", "bi", "bo")),
+}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,7 +46,8 @@ class Collective:
         phase: `"forward"` or `"backward"`.
         array: what travels, such as `"x"`, or `"dwi"` for the gradient of `wi`.
             `"dy, x"` is both, stacked on a ring.
-        kind: `"all-gather"`, `"reduce-scatter"`, `"all-reduce"` or `"collective-permute"`.
+        kind: `"all-gather"`, `"reduce-scatter"`, `"all-reduce"`, `"collective-permute"` or
+            `"ragged-all-to-all"`, whose size is that under an even routing.
         axes: the mesh axes, from major to minor.
         dtype: the type in which it travels.
         shape: one device's operand, or None if `plan` was given no arrays.
@@ -87,21 +96,22 @@ class Plan:
     """The collectives of one forward and backward pass. Prints as a table.
 
     `overlap` says, for the arrays that could travel on rings, whether they do and why. `products`
-    is empty if `plan` was given no arrays.
+    is empty if `plan` was given no arrays. `transport` says how tokens reach experts, and why.
     """
 
     collectives: tuple[Collective, ...]
     overlap: tuple[Choice, ...] = ()
     products: tuple[Product, ...] = ()
+    transport: TransportChoice | None = None
 
     @classmethod
     def of(cls, traced: Trace) -> "Plan":
         collectives, products, call = [], [], traced.call
         for phase in traced.events:
-            order = _MLP_ORDER if isinstance(traced.arrays, MlpArrays) else _GEMM_ORDER[phase]
-            by_array = sorted(
-                traced.sent(phase), key=lambda s: order.index(s[0].array.split(",")[0])
-            )
+            by_array = traced.sent(phase)
+            if not isinstance(traced.arrays, MoeArrays):
+                order = _MLP_ORDER if isinstance(traced.arrays, MlpArrays) else _GEMM_ORDER[phase]
+                by_array.sort(key=lambda sent: order.index(sent[0].array.split(",")[0]))
             for sent, runs in by_array:
                 total = runs * bytes_sent(
                     sent.kind, sent.operand_bytes, call.mesh_sizes.count(sent.axes)
@@ -112,6 +122,8 @@ class Plan:
                 products.append(
                     Product(phase, array, *named, *call.dispatcher.choose(problem), runs)
                 )
+        if isinstance(traced.schedule, MoeSchedule):
+            return cls(tuple(collectives), (), _merged(products), traced.schedule.transport)
         choices = traced.schedule.choices if products else ()
         return cls(tuple(collectives), choices, _merged(products))
 
@@ -136,7 +148,8 @@ class Plan:
         sections = (
             [self._products(), self._collectives()] if self.products else [self._collectives()]
         )
-        return "\n".join(["\n\n".join(sections), *(printable(str(c)) for c in self.overlap)])
+        choices = (printable(str(choice)) for choice in (*self.overlap, self.transport) if choice)
+        return "\n".join(["\n\n".join(sections), *choices])
 
     def _products(self) -> str:
         table = [["pass", "array", "matmul", "M x K x N", "backend", "why"]]
@@ -174,11 +187,13 @@ def _merged(products: list[Product]) -> tuple[Product, ...]:
 
 
 def plan(
-    specs: MlpSpecs | GemmSpecs,
+    specs: AnySpecs,
     mesh: meshes.AnyMesh | Mapping[str, int] | None = None,
     x: Any = None,
     wi: Any = None,
     wo: Any = None,
+    expert_ids: Any = None,
+    expert_weights: Any = None,
     *,
     w: Any = None,
     bi: Any = None,
@@ -196,41 +211,55 @@ def plan(
     save: Save = "preact",
     chunks: int = 1,
     chip: str | None = None,
+    transport: Transport = "auto",
+    capacity_factor: float | None = None,
+    weight_inputs: bool = False,
+    with_stats: bool = False,
 ) -> Plan:
-    """The collectives and matmuls that `mlp` or `gemm` runs under `specs`. Needs no devices.
+    """The collectives and matmuls that `mlp`, `gemm` or `moe` runs under `specs`. Needs no devices.
 
-    Pass the arrays as to that function: `plan(specs, mesh, x, wi, wo)` or
-    `plan(specs, mesh, x, w)`. Each may be a `jax.ShapeDtypeStruct` or a bare shape, which counts
-    as bfloat16. With no arrays, the ranks are read from the specs and no sizes are given.
+    Pass the arrays as to that function: `plan(specs, mesh, x, wi, wo)`, `plan(specs, mesh, x, w)`
+    or `plan(specs, mesh, x, wi, wo, expert_ids)`. Each may be a `jax.ShapeDtypeStruct` or a bare
+    shape, which counts as bfloat16, or for ids as int32. With no arrays, the ranks are read from
+    the specs and no sizes are given.
 
     `mesh` may also be a mapping from axis names to sizes. `chip`, such as `"h100"` or `"v5p"`,
-    stands in for the mesh's devices in the choice of rings and backends. The rest is as for `mlp`
-    and `gemm`.
+    stands in for the mesh's devices in the choice of rings, transports and backends. The rest is as
+    for those functions.
     """
-    if not isinstance(specs, MlpSpecs | GemmSpecs):
-        raise SpecError(f"specs is {specs!r}. Pass a shardmap.MlpSpecs or shardmap.GemmSpecs.")
-    of_mlp = {"wo": wo, "bi": bi, "bo": bo, "hidden_mask": hidden_mask}
-    is_mlp = isinstance(specs, MlpSpecs)
-    for name, value in ({"w": w, "bias": bias} if is_mlp else of_mlp).items():
-        if value is not None:
+    arguments = dict(locals())
+    if not (kinds := [found for of, found in _ARRAYS.items() if isinstance(specs, of)]):
+        raise SpecError(f"specs is {specs!r}. Pass a shardmap.MlpSpecs, GemmSpecs or MoeSpecs.")
+    kind, names = kinds[0]
+    if kind is GemmArrays:
+        arguments |= {"w": wi if w is None else w, "wi": None}
+    options = (MoeOptions if kind is MoeArrays else Options).among(arguments)
+    unset = dict.fromkeys(name for _, each in _ARRAYS.values() for name in each) | vars(
+        MoeOptions()
+    )
+    for name, default in unset.items():
+        value = arguments[name]
+        is_set = value is not None and (default is None or value != default)
+        if is_set and name not in (*names, *vars(options)):
             raise TypeError(
                 f"{name} is given, but specs is a {type(specs).__name__}. Leave it out."
             )
-    options = Options.among(locals())
-    mesh = abstract_mesh(mesh, chip)
-    given = [x, wi, *of_mlp.values()] if is_mlp else [x, wi if w is None else w, bias]
+    mesh, given = abstract_mesh(mesh, chip), [arguments[name] for name in names]
     sized = any(value is not None for value in given)
     if not sized:
         options = options.resolved(jnp.bfloat16)
         given = _any_shapes(specs, 4 * options.chunks * max(mesh.size, 1), contract)
-    given = list(map(_stand_in, given))
-    arrays: Arrays = MlpArrays.parse(*given) if is_mlp else GemmArrays.parse(*given, contract)  # type: ignore[call-arg]
+    if kind is MoeArrays:
+        given[3] = _stand_in(given[3], jnp.int32)
+        given[4] = getattr(given[3], "shape", None) if given[4] is None else given[4]
+    arrays: Arrays = kind.parse(*map(_stand_in, given), *[contract] * (kind is GemmArrays))
     call = prepare(arrays, specs, mesh, options, activation)
     if sized:
         return Plan.of(trace(call, arrays))
     # Made-up sizes say nothing of the time that anything takes.
     found = Plan.of(trace(dataclasses.replace(call, modelled=False), arrays))
-    return Plan(tuple(dataclasses.replace(c, shape=None, bytes=None) for c in found), found.overlap)
+    sizeless = tuple(dataclasses.replace(c, shape=None, bytes=None) for c in found)
+    return dataclasses.replace(found, collectives=sizeless, products=())
 
 
 def abstract_mesh(
@@ -248,20 +277,24 @@ def abstract_mesh(
     )
 
 
-def _stand_in(value: Any) -> Any:
+def _stand_in(value: Any, dtype: DTypeLike = jnp.bfloat16) -> Any:
     """A shape or anything that has one, as an array that takes no memory."""
     if isinstance(value, tuple | list):
         if not all(isinstance(size, int | np.integer) for size in value):
             return tuple(map(_stand_in, value))
-        return Shaped(tuple(map(int, value)), jnp.dtype(jnp.bfloat16))
+        return Shaped(tuple(map(int, value)), jnp.dtype(dtype))
     return Shaped(tuple(value.shape), jnp.dtype(value.dtype)) if hasattr(value, "shape") else value
 
 
-def _any_shapes(specs: MlpSpecs | GemmSpecs, size: int, contract: int) -> list[Any]:
+def _any_shapes(specs: AnySpecs, size: int, contract: int) -> list[Any]:
     """Of the ranks that the specs show. Every split divides `size`."""
     if isinstance(specs, MlpSpecs):
         wi = (size, 2, size) if len(specs.wi) > 2 else (size, size)
         return [(size,) * max(len(specs.x), len(specs.hidden), 2), wi, (size, size), *[None] * 3]
+    if isinstance(specs, MoeSpecs):
+        x, wo = (size,) * max(len(specs.x), 2), (size,) * 3
+        wi = (size, size, 2, size) if len(specs.wi) > 3 else wo
+        return [x, wi, wo, (*x[:-1], 1), *[None] * 3]
     features = max(len(specs.w) - contract, 1)
     tokens = max(len(specs.x) - contract, len(specs.out) - features, 1)
     return [(size,) * (tokens + contract), (size,) * (contract + features), None]

@@ -10,15 +10,18 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import AbstractMesh, AxisType
 
-from .. import fsdp_gemm, fused_mlp
+from .. import expert_mlp, fsdp_gemm, fused_mlp
 from ..comm.recording import Sent, recording
 from ..kernels.backend import Outputs
 from ..kernels.dispatch import Dispatcher
 from ..kernels.spec import Problem
 from ..ops.call import Arrays, Call, Multiplied
+from ..ops.gemm_arrays import GemmArrays
 from ..ops.gemm_schedule import GemmSchedule, schedule_gemm
 from ..ops.mlp_arrays import MlpArrays
 from ..ops.mlp_schedule import MlpSchedule, schedule_mlp
+from ..ops.moe_arrays import MoeArrays
+from ..ops.moe_schedule import MoeSchedule, schedule_moe
 
 type Phase = Literal["forward", "backward"]
 
@@ -29,7 +32,7 @@ class Trace:
 
     call: Call[Any, Any]
     arrays: Arrays
-    schedule: MlpSchedule | GemmSchedule
+    schedule: MlpSchedule | GemmSchedule | MoeSchedule
     events: dict[Phase, Counter[Hashable]]
 
     def sent(self, phase: Phase) -> list[tuple[Sent, int]]:
@@ -43,26 +46,32 @@ class _ShapesOnly(Dispatcher):
     """A plan needs no kernel traced."""
 
     def __call__(self, problem: Problem) -> Outputs:
-        return jax.tree.map(jnp.zeros_like, problem.out_types)
+        return jax.tree.map(jnp.zeros_like, problem.all_out_types())
+
+
+# For each kind of layer, its scheduler and the module that has its passes.
+_LAYERS: dict[type, tuple[Any, Any]] = {
+    MlpArrays: (schedule_mlp, fused_mlp),
+    GemmArrays: (schedule_gemm, fsdp_gemm),
+    MoeArrays: (schedule_moe, expert_mlp),
+}
 
 
 def trace(call: Call[Any, Any], arrays: Arrays) -> Trace:
-    is_mlp = isinstance(arrays, MlpArrays)
-    schedule: Any = (schedule_mlp if is_mlp else schedule_gemm)(call, arrays)  # type: ignore[arg-type]
+    scheduler, passes = _LAYERS[type(arrays)]
+    schedule = scheduler(call, arrays)
     dry = dataclasses.replace(call, dispatcher=_ShapesOnly(**vars(call.dispatcher)))
     events: dict[Phase, Counter[Hashable]] = {"forward": Counter(), "backward": Counter()}
 
     def both_passes(local: Any) -> None:
         with recording() as events["forward"]:
-            if is_mlp:
-                y, preacts = fused_mlp.forward(dry, schedule, local, call.options.save == "preact")
+            if passes is fsdp_gemm:
+                y, saved = passes.forward(dry, schedule, local), []
             else:
-                y = fsdp_gemm.forward(dry, schedule, local)
+                y, *rest = passes.forward(dry, schedule, local, call.options.save == "preact")
+                saved = rest[-1:]
         with recording() as events["backward"]:
-            if is_mlp:
-                fused_mlp.backward(dry, schedule, local, preacts, y)
-            else:
-                fsdp_gemm.backward(dry, schedule, local, y)
+            passes.backward(dry, schedule, local, *saved, y)
 
     names, sizes = zip(*(call.mesh_sizes.sizes or [("one", 1)]), strict=True)
     mapped = jax.shard_map(

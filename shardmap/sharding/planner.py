@@ -86,11 +86,11 @@ def plan_mlp(
     split = [size != 1 for size in mask_shape or (1,) * len(x)]
     mask = tuple(axes if is_split else () for axes, is_split in zip(hidden, split, strict=True))
     return MlpPlan(
-        x=_operand(x, (flat(tokens), ()), tensor, x_as_matrix),
-        wi=_operand(wi, ((), f), flat(tokens), (wi[0], f_of_wi)),
-        wo=_operand(wo, (f, ()), flat(tokens), (f_of_wo, wo[1])),
-        bi=_operand(wi[1:], (f,), flat(tokens), (f_of_wi,)),
-        bo=_operand(x[-1:], x[-1:], flat(x[:-1])),
+        x=plan_operand(x, (flat(tokens), ()), tensor, x_as_matrix),
+        wi=plan_operand(wi, ((), f), flat(tokens), (wi[0], f_of_wi)),
+        wo=plan_operand(wo, (f, ()), flat(tokens), (f_of_wo, wo[1])),
+        bi=plan_operand(wi[1:], (f,), flat(tokens), (f_of_wi,)),
+        bo=plan_operand(x[-1:], x[-1:], flat(x[:-1])),
         hidden=hidden,
         gathered=gathered,
         mask=plan_strided(mask, (*x[:-1], columns)),
@@ -117,14 +117,14 @@ def plan_gemm(
     n = tuple(without(axes, flat(k)) for axes in out[first_feature:])
     tokens = tuple(without(axes, flat(n)) for axes in x[:first_feature])
     return GemmPlan(
-        x=_operand(x, tokens + k, flat(n)),
-        w=_operand(w, k + n, flat(tokens)).as_weight(contract),
-        out=_operand(out, tokens + n, flat(k)),
-        bias=_operand(out[first_feature:], out[first_feature:], flat(out[:first_feature])),
+        x=plan_operand(x, tokens + k, flat(n)),
+        w=plan_operand(w, k + n, flat(tokens)).as_weight(contract),
+        out=plan_operand(out, tokens + n, flat(k)),
+        bias=plan_operand(out[first_feature:], out[first_feature:], flat(out[:first_feature])),
     )
 
 
-def _operand(
+def plan_operand(
     stored: Layout, used: Layout, summed: Axes, as_if: Layout | None = None
 ) -> OperandPlan:
     start = stored if as_if is None else as_if

@@ -116,7 +116,7 @@ def test_waves_cover_each_tile_once(rows, columns, cluster, wave, cores):
 
     def corners(_):
         turns = jnp.arange(scheduler.total)
-        return *jax.vmap(scheduler.corner)(turns), turns < scheduler.turns()
+        return *jax.vmap(scheduler.tile)(turns)[:2], turns < scheduler.turns()
 
     launch = jax.vmap(jax.vmap(corners, axis_name="block"), axis_name="cluster")
     i, j, taken = jax.device_get(jax.jit(launch)(jnp.zeros((scheduler.clusters, cluster))))

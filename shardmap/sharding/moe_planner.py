@@ -1,0 +1,125 @@
+"""From a mixture of experts' specs to reshardings. docs/experts.md states the rules."""
+
+import dataclasses
+
+from ..specs import MoeSpecs, SpecError, make_spec
+from .layouts import Axes, Layout, MeshSizes, Shape, flat, only, read_spec, without
+from .planner import OperandPlan, plan_operand
+
+
+@dataclasses.dataclass(frozen=True)
+class TokenPlan:
+    """How tokens reach their experts under one transport. They travel as rows of a matrix.
+
+    Attributes:
+        x: gathered over every expert and tensor axis that splits it, but for `exchanged`.
+        choices: likewise, for the experts' ids and weights.
+        exchanged: the expert axes over which each token is sent to its experts' devices alone.
+    """
+
+    x: OperandPlan
+    choices: OperandPlan
+    exchanged: Axes
+
+
+@dataclasses.dataclass(frozen=True)
+class MoePlan:
+    """`wi` and `bi` are planned for the gate alone, and `stats` is `[2, E]`."""
+
+    gather: TokenPlan
+    ragged: TokenPlan
+    wi: OperandPlan
+    wo: OperandPlan
+    bi: OperandPlan
+    bo: OperandPlan
+    stats: OperandPlan
+    expert: Axes
+    tensor: Axes
+    replicas: Axes  # The axes that split only the tokens.
+
+    @property
+    def x(self) -> OperandPlan:
+        return self.gather.x
+
+    @property
+    def axes(self) -> Axes:
+        """All those along which devices have different work."""
+        return self.replicas + self.expert + self.tensor
+
+
+def plan_moe(specs: MoeSpecs, mesh: MeshSizes, x_shape: Shape, wi_shape: Shape) -> MoePlan:
+    x, wi, wo, (expert, tensor) = _read(specs, mesh, x_shape, wi_shape)
+    wi, tokens = (wi[0], wi[1], wi[-1]), flat(x[:-1])
+    replicas, spread = without(tokens, expert + tensor), only(only(mesh.names, expert), tokens)
+    rows = replicas + spread + only(tokens, tensor)
+
+    def transport(exchanged: Axes) -> TokenPlan:
+        used, summed = (replicas + exchanged, ()), without(expert + tensor, exchanged)
+        return TokenPlan(
+            plan_operand(x, used, summed, (rows, x[-1])),
+            plan_operand((*x[:-1], ()), used, summed, (rows, ())),
+            exchanged,
+        )
+
+    return MoePlan(
+        gather=transport(()),
+        ragged=transport(spread),
+        wi=plan_operand(wi, (expert, (), tensor), replicas),
+        wo=plan_operand(wo, (expert, tensor, ()), replicas),
+        bi=plan_operand((wi[0], wi[2]), (expert, tensor), replicas),
+        # It is added where the tokens are, which may be for any expert.
+        bo=plan_operand((wo[0], ()), ((), ()), replicas + expert + tensor),
+        stats=plan_operand(((), ()), ((), expert), replicas + tensor),
+        expert=expert,
+        tensor=tensor,
+        replicas=replicas,
+    )
+
+
+def _read(specs: MoeSpecs, mesh: MeshSizes, x_shape: Shape, wi_shape: Shape) -> list[Layout]:
+    """The four layouts. Each fault is mended as it is found, so the error can show good specs."""
+    faults: list[str] = []
+    (e, d), f, stacked = wi_shape[:2], wi_shape[-1], len(wi_shape) == 4
+    shapes = x_shape, (e, d, None, f) if stacked else (e, d, f), (e, f, d), (e, f)
+    x, wi, wo, hidden = (
+        mesh.without_ones(read_spec(name, spec, shape, mesh, faults))
+        for (name, spec), shape in zip(vars(specs).items(), shapes, strict=True)
+    )
+    expert, tensor = hidden
+    if stacked and wi[2]:
+        faults.append(
+            f"specs.wi={specs.wi} splits the gate/up axis of wi, which is [E, D, 2, F], over "
+            f"{wi[2]}. Each device needs both: leave that entry None, and split F."
+        )
+        wi = (*wi[:2], (), wi[3] or without(tensor, flat(wi[:2])))
+    if on_d := without(x[-1], tensor):
+        faults.append(
+            f"specs.x={specs.x} splits D over {on_d}, but specs.hidden={specs.hidden} does not "
+            "split F over it. Only the tensor axes, those on the hidden's F, may split D."
+        )
+        x = (*x[:-1], only(x[-1], tensor))
+
+    def in_place(name: str, layout: Layout, dims: str) -> Layout:
+        """With no expert or tensor axis on another dimension than its own."""
+        mended = []
+        for dim, axes in zip(dims, layout, strict=True):
+            for own, home in ((expert, "E"), (tensor, "F")):
+                if dim != home and (clash := only(axes, own)):
+                    faults.append(
+                        f"specs.{name}={getattr(specs, name)} splits {dim} over {clash}, which "
+                        f"specs.hidden={specs.hidden} uses for {home}, so every device would fetch "
+                        f"weights that it does not use. Put it on the {home} of {name}."
+                    )
+                    axes = without(axes, own)
+            mended.append(axes)
+        return tuple(mended)
+
+    layouts = [
+        x,
+        in_place("wi", wi, "ED2F" if stacked else "EDF"),
+        in_place("wo", wo, "EFD"),
+        hidden,
+    ]
+    if faults:
+        raise SpecError(faults[0], MoeSpecs(*map(make_spec, layouts)))
+    return layouts
