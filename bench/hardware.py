@@ -32,19 +32,27 @@ def main() -> bool:
     env = os.environ | {tuning_file.VARIABLE: str(tuned), "PYTHONUNBUFFERED": "1"}
     env |= {"JAX_PLATFORMS": platform, "SHARDMAP_TEST_DEVICE": platform}
     shapes = ["tiny"] if platform == "cpu" else ["llama3-8b", "small"]
+    experts = ["tiny-moe"] if platform == "cpu" else ["qwen3-30b-a3b"]
     micro = ["bench.micro", f"--out={out}"]
-    tests = ["pytest", "-v", "-rfEs", "--tb=short", "tests/kernels/test_kernels.py"]
+    tests = [
+        "pytest",
+        "-v",
+        "-rfEs",
+        "--tb=short",
+        *(f"tests/kernels/test_{f}.py" for f in ("kernels", "grouped")),
+    ]
     # Each stage's arguments, and its share of the time. What a stage does not use goes to the next.
     stages = {
-        "check": (["shardmap", "check"], 0.2),
-        "defaults": (micro, 0.3),
-        "tests": ([*tests, "-k", _TESTS.value], 0.2),
-        "tune": (["shardmap", "tune", *(f"--shape={shape}" for shape in shapes)], 0.18),
+        "check": (["shardmap", "check"], 0.16),
+        "defaults": (micro, 0.24),
+        "experts": (["bench.experts", f"--out={out}"], 0.18),
+        "tests": ([*tests, "-k", _TESTS.value], 0.16),
+        "tune": (["shardmap", "tune", *(f"--shape={shape}" for shape in shapes + experts)], 0.16),
         "tuned": (
             [*micro, f"--shapes={','.join(shapes)}", "--work=mlp_train", "--contenders=auto"],
-            0.07,
+            0.06,
         ),
-        "sharded": (["bench.sharded", f"--out={out}", "--seconds=1"], 0.05),
+        "sharded": (["bench.sharded", f"--out={out}", "--seconds=1"], 0.04),
     }
     wanted = only_known("stages", _STAGES.value, list(stages))
     shares = {name: share for name, (_, share) in stages.items() if name in wanted}
@@ -54,8 +62,10 @@ def main() -> bool:
         arguments, began = stages[name][0], time.monotonic()
         allowed += _SECONDS.value * share / sum(shares.values())
         left = max(start + allowed - began, 0)
-        # These two stop by themselves, early enough to finish a row and print their report.
-        if flag := {"tune": "--seconds", "defaults": "--deadline"}.get(name):
+        # These stop by themselves, early enough to finish a row and print their report.
+        if flag := {"tune": "--seconds", "defaults": "--deadline", "experts": "--deadline"}.get(
+            name
+        ):
             arguments = [*arguments, f"{flag}={max(int(left) - 40, 1)}"]
         verdict = run_stage([sys.executable, "-m", *arguments], env, out / f"{name}.log", left)
         rows.append([name, verdict, f"{time.monotonic() - began:.0f} s"])

@@ -4,14 +4,15 @@ from absl import flags
 
 from shardmap.cli.startup import run_with_flags
 from shardmap.kernels.dispatch import describe
+from shardmap.kernels.hardware import CHIPS
 from shardmap.progress import progress
 from shardmap.tables import format_bytes, format_table
-from shardmap.tuning.workloads import operations, parse_shape
+from shardmap.tuning.expert_workloads import operations, parse_shape
 
 from . import common, compilers
 
 _TARGETS = flags.DEFINE_list("targets", [], f"Of {', '.join(compilers.TARGETS)}. Default: all.")
-_SHAPES = flags.DEFINE_list("shapes", ["llama3-8b"], "Names or TxDxF.")
+_SHAPES = flags.DEFINE_list("shapes", ["llama3-8b"], "Names, TxDxF or TxDxFxExK.")
 
 
 def _row(names: list[str], compiled: compilers.Compiled) -> list[str]:
@@ -38,15 +39,16 @@ def main() -> bool:
                 raise ValueError(f"--targets has {target}, but {why}")
             notes.append(f"Skipped {target}: {why}")
             continue
-        for name, (t, d, f) in shapes.items():
+        platform = CHIPS[compilers.TARGETS[target][1]].platform
+        for name, (t, d, f, *experts) in shapes.items():
             with progress(f"{target} {name}"):
-                for workload in operations(shapes[name]):
+                for workload in operations(shapes[name], platform=platform):
                     compiled = compilers.compile_for(target, workload.problem("bfloat16"))
                     rows.append(
                         _row([target, compilers.TARGETS[target][0], name, workload.name], compiled)
                     )
                     clean &= not compiled.faults
-                if target == "sm_90a" and not (t % 128 or f % 64 or d % 256):
+                if target == "sm_90a" and not (experts or t % 128 or f % 64 or d % 256):
                     rows.append(
                         _row(
                             [target, "JAX's own", name, "matmul_y"],

@@ -146,6 +146,7 @@ def plot(path: Path, document: Document) -> None:
 
     rows = [row for row in document["rows"] if row.get("ratio")]
     groups = list(dict.fromkeys((row["shape"], row["work"]) for row in rows))
+    baselines = " or ".join(dict.fromkeys(row["baseline"] for row in rows))
     with rc_context({"text.parse_math": False}):
         figure = Figure(figsize=(9, 1.8 + 0.28 * len(groups)), layout="constrained")
         axes = figure.subplots()
@@ -161,7 +162,7 @@ def plot(path: Path, document: Document) -> None:
         axes.axvline(1, color="grey", linewidth=1, zorder=0)
         axes.set_yticks(range(len(groups)), [": ".join(group) for group in groups])
         axes.set_ylim(len(groups) - 0.5, -0.5)
-        axes.set_xlabel(f"Speed relative to {rows[0]['baseline']} (further right is faster)")
+        axes.set_xlabel(f"Speed relative to {baselines} (further right is faster)")
         axes.set_title(title(document))
         axes.grid(axis="y", alpha=0.3)
         figure.legend(loc="outside lower center", ncols=4)

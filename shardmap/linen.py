@@ -13,10 +13,12 @@ from .comm.meshes import AnyMesh
 from .kernels.activations import ActivationLike
 from .layers.config import LECUN_NORMAL, ZEROS, Features, GemmConfig, MlpConfig
 from .layers.draws import Initializer, Parameter, draw_sharded
-from .ops.options import Overlap, Save
-from .specs import GemmSpecs, MlpSpecs
+from .layers.moe_config import MoeConfig
+from .ops.options import Overlap, Save, Transport
+from .router import Score
+from .specs import GemmSpecs, MlpSpecs, MoeSpecs
 
-__all__ = ["Dense", "Mlp"]
+__all__ = ["Dense", "Mlp", "Moe"]
 
 
 def _declare(
@@ -42,7 +44,7 @@ class _Group(linen.Module):
 
 
 class _Layer(linen.Module, kw_only=True):
-    """The options that both layers have."""
+    """The options that every layer has."""
 
     use_bias: bool = False
     param_dtype: DTypeLike = jnp.float32
@@ -117,3 +119,42 @@ class Dense(_Layer):
         config: GemmConfig = self._config(GemmConfig)
         parameters = config.parameters(x.shape[-self.contract :], self.features)
         return config.apply(_declare(self, parameters, self.mesh), x, self.contract, specs)
+
+
+class Moe(_Layer):
+    """A router, and `num_experts` experts of width `hidden_features`, of which a token has `k`.
+
+    It has the options and the parameter tree of `shardmap.nnx.Moe`: see docs/experts.md.
+    """
+
+    hidden_features: int
+    num_experts: int
+    k: int
+    specs: MoeSpecs | None = None
+    activation: ActivationLike = "silu"
+    gated: bool = True
+    fused: bool = False
+    shared_features: int = 0
+    score: Score = "softmax"
+    renormalize: bool = True
+    use_selection_bias: bool = False
+    groups: int = 1
+    top_groups: int | None = None
+    scale: float = 1.0
+    router_dtype: DTypeLike = jnp.float32
+    transport: Transport = "auto"
+    capacity_factor: float | None = None
+    weight_inputs: bool = False
+
+    @linen.compact
+    def __call__(self, x: Array, *, specs: MoeSpecs | None = None, with_stats: bool = False) -> Any:
+        """`[..., D]` to `[..., D]`, and if asked a `MoeStats` with the load-balance loss."""
+        config: MoeConfig = self._config(MoeConfig)
+        d, e = x.shape[-1], self.num_experts
+        router = _Group(name="gate")(config.router_parameters(d, e), self.mesh)
+        parameters = _declare(self, config.parameters(d, self.hidden_features, e), self.mesh)
+        y, stats = config.apply(router, parameters, x, specs, with_stats)
+        if self.shared_features:
+            shared = Mlp(self.shared_features, name="shared_experts", **config.shared_options)
+            y += shared(x, specs=config.shared_specs(specs, x.ndim))
+        return (y, stats) if with_stats else y

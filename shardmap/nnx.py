@@ -9,9 +9,10 @@ from jax import Array
 from .comm.meshes import AnyMesh
 from .layers.config import Features, GemmConfig, MlpConfig, configure, sizes
 from .layers.draws import Parameter, draw_sharded
-from .specs import GemmSpecs, MlpSpecs
+from .layers.moe_config import MoeConfig
+from .specs import GemmSpecs, MlpSpecs, MoeSpecs
 
-__all__ = ["Linear", "Mlp"]
+__all__ = ["Linear", "Mlp", "Moe"]
 
 
 class _Group(nnx.Module):
@@ -127,3 +128,53 @@ class Linear(_Group):
     def __call__(self, x: Array, *, specs: GemmSpecs | None = None) -> Array:
         """`[..., *in_features]` to `[..., *out_features]`. `specs` overrides the layer's own."""
         return self.config.apply(self.values(), x, len(self.in_features), specs)
+
+
+class Moe(_Group):
+    """A router and `shardmap.moe` as a layer, with MaxText's parameter tree, created sharded.
+
+    The parameters are `gate/kernel`, and the bare arrays `wi_0`, `wi_1` and `wo`. With
+    `shared_features`, every token also goes through an `Mlp` named `shared_experts`.
+
+    Args:
+        in_features: the model width D.
+        hidden_features: one expert's hidden width F.
+        num_experts: E.
+        k: how many experts a token has.
+        rngs: its `params` stream draws the parameters.
+        **options: `specs`, and the keywords of `shardmap.route` and `shardmap.moe`, among others.
+            docs/experts.md lists them.
+    """
+
+    def __init__(
+        self,
+        in_features: int,
+        hidden_features: int,
+        num_experts: int,
+        k: int,
+        *,
+        rngs: nnx.Rngs,
+        **options: Any,
+    ) -> None:
+        self.in_features, self.hidden_features = in_features, hidden_features
+        self.num_experts = num_experts
+        self.config = config = configure(MoeConfig, "Moe", options | {"k": k})
+        self.gate = _Group(config.router_parameters(in_features, num_experts), config.mesh, rngs)
+        parameters = config.parameters(in_features, hidden_features, num_experts)
+        super().__init__(parameters, config.mesh, rngs)
+        self.shared_experts = nnx.data(
+            Mlp(in_features, config.shared_features, rngs=rngs, **config.shared_options)
+            if config.shared_features
+            else None
+        )
+
+    @property
+    def specs(self) -> MoeSpecs | None:
+        return self.config.specs
+
+    def __call__(self, x: Array, *, specs: MoeSpecs | None = None, with_stats: bool = False) -> Any:
+        """`[..., D]` to `[..., D]`, and if asked a `MoeStats` with the load-balance loss."""
+        y, stats = self.config.apply(self.gate.values(), self.values(), x, specs, with_stats)
+        if self.shared_experts is not None:
+            y += self.shared_experts(x, specs=self.config.shared_specs(specs, x.ndim))
+        return (y, stats) if with_stats else y

@@ -52,6 +52,7 @@ def route(
         bias = as_float_array("bias", bias)
         expect_shape("bias", bias.shape, (experts,), "[E]", f"logits has shape {scores.shape}")
         merit += lax.expand_dims(lax.stop_gradient(bias).astype(jnp.float32), range(merit.ndim - 1))
+    merit = jnp.maximum(merit, -1e30)  # Below that are only the experts that are ruled out.
     if top_groups < groups:
         grouped = merit.reshape(*merit.shape[:-1], groups, -1)
         of_group = _top(grouped, min(2, experts // groups))[0].sum(-1)
@@ -96,12 +97,17 @@ def _scores(logits: ArrayLike, score: Score) -> Array:
 
 
 def _top(x: Array, k: int) -> tuple[Array, Array]:
-    values, ids = lax.top_k(x, k)
-    return values, ids
+    """By k maxima. XLA partitions those by token, where it may gather the operand of `top_k`."""
+    values, ids = [], []
+    for _ in range(k):
+        values.append(x.max(-1))
+        ids.append(x.argmax(-1).astype(jnp.int32))
+        x = jnp.where(_marked(ids[-1], x.shape[-1]), -jnp.inf, x)
+    return jnp.stack(values, -1), jnp.stack(ids, -1)
 
 
 def _marked(ids: Array, count: int) -> Array:
-    """`[..., k, count]`. Unlike a gather, this keeps the tokens' sharding on any mesh."""
+    """One-hot, on a new last axis. Unlike a gather, this keeps the tokens' sharding on any mesh."""
     return ids[..., None] == lax.expand_dims(jnp.arange(count, dtype=ids.dtype), range(ids.ndim))
 
 

@@ -256,6 +256,16 @@ class MoeSpecs:
         found = _resolve(rules, x, (*wi[:2], None, wi[-1]) if fused else wi, wo, hidden)
         return cls(*map(make_spec, _with_tensor(found, tensor)))
 
+    def dense(self, ndim: int = 3, *, fused: bool = False) -> MlpSpecs:
+        """Those of an MLP beside the experts, such as a shared one. The expert axes become FSDP."""
+        x, wi, wo, (_, tensor) = (
+            [*map(_axes, spec.partitions), *[()] * (rank - len(spec))]
+            for spec, rank in ((self.x, ndim), (self.wi, 3), (self.wo, 3), (self.hidden, 2))
+        )
+        tokens = [tuple(axis for axis in axes if axis not in tensor) for axes in x[:-1]]
+        first = [wi[1] + wi[0], *[()] * fused, wi[-1]]
+        return MlpSpecs(*map(make_spec, (x, first, [wo[1], wo[2] + wo[0]], [*tokens, tensor])))
+
 
 def _with_tensor(found: list[list[tuple[str, ...]]], tensor: AxisNames) -> Sequence[Any]:
     """Of x, wi, wo and hidden, with each of `tensor` on the hidden's F if it is on that of wi."""

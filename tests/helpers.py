@@ -189,6 +189,27 @@ def abstract_mlp(specs, mesh, tokens, d, f, form="fused", dtype=jnp.bfloat16, we
     }
 
 
+def abstract_moe(specs, mesh, tokens, d, f, e, k):
+    wi, by_token = abstract((e, d, f), mesh, specs.wi), P(*specs.x[: len(tokens)])
+    return (
+        abstract((*tokens, d), mesh, specs.x),
+        (wi, wi),
+        abstract((e, f, d), mesh, specs.wo),
+        abstract((*tokens, k), mesh, by_token, jnp.int32),
+        abstract((*tokens, k), mesh, by_token, jnp.float32),
+    )
+
+
+def lower_moe(specs, mesh, *sizes, platform=None, **options):
+    def loss(*args):
+        return jnp.square(shardmap.moe(*args, specs, **options).astype(jnp.float32)).sum()
+
+    args = abstract_moe(specs, mesh, *sizes)
+    shardings = jax.tree.map(lambda a: a.sharding, (*args[:3], args[4]))
+    traced = jax.jit(jax.grad(loss, (0, 1, 2, 4)), out_shardings=shardings).trace(*args)
+    return traced.lower(lowering_platforms=platform and (platform,))
+
+
 def lower_mlp(
     specs, mesh, tokens, d, f, platform=None, weights=jnp.bfloat16, form="fused", **options
 ):
@@ -254,7 +275,9 @@ def equations(jaxpr):
     """Every equation of a jaxpr, those of nested ones too, and those of a scan for each step."""
     for eqn in jaxpr.eqns:
         yield eqn
-        for inner in jax.extend.core.jaxprs_in_params(eqn.params):
+        inside = list(jax.extend.core.jaxprs_in_params(eqn.params))
+        # Of branches by platform, an accelerator's.
+        for inner in inside[-1:] if eqn.params.get("branches_platforms") else inside:
             yield from list(equations(inner)) * eqn.params.get("length", 1)
 
 
@@ -264,6 +287,7 @@ _KINDS = {
     "psum": "all-reduce",
     "ppermute": "collective-permute",
     "all_to_all": "all-to-all",
+    "ragged_all_to_all": "ragged-all-to-all",
 }
 
 

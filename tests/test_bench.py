@@ -36,6 +36,17 @@ def test_micro(tmp_path):
     assert file.with_suffix(".png").read_bytes().startswith(b"\x89PNG")
 
 
+def test_experts(tmp_path):
+    done = bench("experts", "--shapes=tiny-moe-skewed", "--seconds=0", f"--out={tmp_path}")
+    assert done.returncode == 0, done.stderr
+    document = results.load(next(tmp_path.glob("*.json")))
+    assert [(row["contender"], row["baseline"], row["failure"]) for row in document["rows"]] == [
+        *((name, "ragged_dot", None) for name in ("ragged_dot", "auto", "xla")),
+        *((name, "dense", None) for name in ("dense", "grouped_gemm", "ragged_dot", "auto", "xla")),
+    ]
+    assert {"pallas_gpu", "jax_kernels", "tokamax"} <= set(document["skipped"])
+
+
 def test_sharded(tmp_path):
     done = bench("sharded", "--shape=64x32x64", "--seconds=0", f"--out={tmp_path}")
     assert done.returncode == 0, done.stderr
@@ -53,9 +64,9 @@ def test_the_hardware_command_rehearsed_on_a_cpu(tmp_path):
     done = bench("hardware", *flags)
     assert done.returncode == 0, done.stdout
     passed = re.findall(r"(?m)^(\w+) +passed", done.stdout)
-    assert passed == ["check", "defaults", "tests", "tune", "tuned", "sharded"]
+    assert passed == ["check", "defaults", "experts", "tests", "tune", "tuned", "sharded"]
     assert (tmp_path / "tests.log").read_text().count("PASSED") == 4
-    assert len(tuning_file.read(tmp_path / "tuning.json")) == 7
+    assert len(tuning_file.read(tmp_path / "tuning.json")) == 2 * 7
 
 
 def test_unknown_flag_value(tmp_path):

@@ -163,7 +163,9 @@ def test_an_eager_call_is_scheduled_once_for_equal_specs(monkeypatch):
     assert len(scheduled) == 2
 
 
-@pytest.mark.parametrize("user", [shardmap.mlp, shardmap.gemm, shardmap.plan, shardmap.linen.Dense])
+@pytest.mark.parametrize(
+    "user", [shardmap.mlp, shardmap.moe, shardmap.gemm, shardmap.plan, shardmap.linen.Dense]
+)
 def test_every_option_has_one_default(user):
     parameters = inspect.signature(user).parameters
     assert {name: parameters[name].default for name in vars(Options())} == vars(Options())

@@ -1,9 +1,11 @@
 """Random meshes and specs give the right numbers or a SpecError whose suggestion does."""
 
+import functools
 import itertools
 import math
 
 import jax
+import numpy as np
 import pytest
 from helpers import (
     MAXTEXT_ATTENTION,
@@ -11,9 +13,11 @@ from helpers import (
     MAXTEXT_MLP,
     check_gemm,
     check_mlp,
+    check_moe,
     gemm_args,
     make_mesh,
     mlp_args,
+    moe_args,
     normal,
     planned_collectives,
     traced_collectives,
@@ -24,7 +28,7 @@ from jax.sharding import AbstractMesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import shardmap
-from shardmap import GemmSpecs, MlpSpecs, SpecError
+from shardmap import GemmSpecs, MlpSpecs, MoeSpecs, SpecError
 
 MESHES = [(2, 2, 2), (2, 2, 2), (2, 2, 2), (4, 1, 2), (1, 2, 4), (3, 2, 1)]
 AXES = "abc"
@@ -122,6 +126,54 @@ def test_random_gemm(rng):
     )
     assert traced == planned_collectives(plan)
     assert plan.bytes == shardmap.plan(specs, mesh, **args, **options | {"overlap": False}).bytes
+
+
+def random_moe_specs(rng, rank, fused):
+    if rng.random() < 0.3:
+        return MoeSpecs(*(P(*random_spec(rng, r)) for r in (rank, 3 + fused, 3, 2)))
+    expert, tensor = random_spec(rng, 2)
+    others = [axis for axis in AXES if axis not in expert + tensor]
+    x = mixed_in(rng, [*random_spec(rng, rank - 1, [*others, *expert]), ()], tensor, range(rank))
+    (e, d, f), wo = (
+        mixed_in(rng, mixed_in(rng, random_spec(rng, 3, others), expert, [0]), tensor, [dim])
+        for dim in (2, 1)
+    )
+    return MoeSpecs(P(*x), P(e, d, None, f) if fused else P(e, d, f), P(*wo), P(expert, tensor))
+
+
+@pytest.mark.slow
+@settings(max_examples=100)
+@given(st.randoms(use_true_random=True))
+def test_random_moe(rng):
+    (mesh, size), form = random_mesh(rng), rng.choice(["fused", "pair", "ungated"])
+    tokens, e, k = tuple(size() for _ in range(rng.choice([0, 1, 1, 2]))), size(), rng.randint(1, 3)
+    # From one busy expert to all of them, with some ids out of range.
+    ids = np.array(rng.choices(range(-1, rng.choice([1, 3, e + 1])), k=math.prod(tokens) * k))
+    args = moe_args(
+        tokens,
+        size(),
+        size(),
+        e,
+        k,
+        "float32",
+        form,
+        rng.random() < 0.5,
+        ids.reshape(*tokens, k).astype("int32"),
+    )
+    options = random_options(rng) | {"transport": rng.choice(["ragged", "gather"])}
+    options["weight_inputs"] = rng.random() < 0.3
+    specs, plan = working(
+        random_moe_specs(rng, len(tokens) + 1, form == "fused"), mesh, args, **options
+    )
+    check_moe(args, specs, mesh=mesh, **options)
+    moe = functools.partial(shardmap.moe, expert_ids=args.pop("expert_ids"), specs=specs, mesh=mesh)
+    traced = traced_collectives(lambda a: moe(**a, **options), args, args["x"])
+
+    def fixed(found):
+        """What a ragged all-to-all carries depends on the routing."""
+        return sorted(each[:3] if "ragged" in each[0] else each for each in found)
+
+    assert fixed(traced) == fixed(planned_collectives(plan))
 
 
 def axes_of(specs):

@@ -16,6 +16,7 @@ from jax.experimental import multihost_utils
 from safetensors import SafetensorError
 from safetensors.numpy import save_file
 
+from .hf_experts import MOE_FAMILIES, StoredMoe
 from .hf_layouts import FAMILIES
 from .hub import CheckpointError
 from .packing import fuse, pack, split
@@ -29,22 +30,26 @@ def to_hf(
     contract: int = 1,
     interleave: int | None = None,
 ) -> dict[str, Any]:
-    """The tensors of one gated `Mlp`, or of one `Linear`, under their Hugging Face names.
+    """The tensors of one gated `Mlp`, `Moe` or `Linear`, under their Hugging Face names.
 
     Args:
         parameters: the layer's tree.
         name: the module's name, such as `"model.layers.0.mlp"`.
-        family: for an MLP, `"llama"` (Gemma's too), `"t5"` or `"phi3"`.
+        family: for an MLP, `"llama"` (Gemma's too), `"t5"` or `"phi3"`. For experts,
+            `"mixtral"`, `"qwen3_moe"`, `"deepseek_v3"` or `"granite"`.
         contract: for a `Linear`, how many leading axes of its kernel are inputs.
         interleave: for `"phi3"`, alternates gate and up in blocks of this size.
     """
-    if family not in FAMILIES:
-        raise CheckpointError(f"family={family!r} is unknown. Use one of {', '.join(FAMILIES)}.")
+    known = MOE_FAMILIES if "gate" in parameters else FAMILIES
+    if family not in known:
+        raise CheckpointError(f"family={family!r} is unknown. Use one of {', '.join(known)}.")
     if interleave is not None and family != "phi3":
         raise CheckpointError(f"interleave is given, but {family!r} keeps gate and up apart.")
     parameters = jax.tree.map(
         lambda x: getattr(x, "value", x), parameters, is_leaf=lambda x: hasattr(x, "unbox")
     )
+    if family in MOE_FAMILIES:
+        return _experts(parameters, StoredMoe(name, family))
     if "kernel" in parameters:
         kernel = parameters["kernel"]
         tensors = {f"{name}.weight": kernel.reshape(math.prod(kernel.shape[:contract]), -1).T}
@@ -67,6 +72,38 @@ def to_hf(
         for module, ours in zip(FAMILIES[family], ("wi_0", "wi_1", "wo"), strict=True)
         for key, tensor in to_hf(apart[ours], f"{name}.{module}").items()
     }
+
+
+def _experts(parameters: Mapping[str, Any], stored: StoredMoe) -> dict[str, Any]:
+    router, is_deepseek = parameters["gate"], bool(stored.selection_bias)
+    first = ("wi",) if "wi" in parameters else ("wi_0", "wi_1")
+    have = {key for key, value in parameters.items() if value is not None}
+    have |= {f"gate/{key}" for key, value in router.items() if value is not None}
+    wanted = {"gate", "gate/kernel", *first, "wo", *["gate/bias"] * is_deepseek}
+    if odd := sorted((have ^ wanted) - ({"shared_experts"} if is_deepseek else set())):
+        raise CheckpointError(
+            f"parameters {'has' if odd[0] in have else 'lacks'} {odd[0]}, unlike a "
+            f"{stored.family} layer. Pass the family that the layer was built as."
+        )
+    wo = parameters["wo"]
+    (e, f, d), shapes = (*wo.shape, 0, 0)[:3], [parameters[key].shape for key in first]
+    if wo.ndim != 3 or set(shapes) != {(e, d, 2 * f // len(first))}:
+        raise CheckpointError(
+            f"parameters has {first[0]} of shape {shapes[0]} and wo of {wo.shape}. Pass one layer "
+            "of gated experts."
+        )
+    tensors = {stored.router: router["kernel"].T}
+    if stored.selection_bias:
+        tensors[stored.selection_bias] = router["bias"]
+    if "shared_experts" in have:
+        tensors |= to_hf(parameters["shared_experts"], f"{stored.prefix}.shared_experts")
+    # On the host, since a sharded axis cannot be indexed or joined to another.
+    wi, wo = np.concatenate([_to_host(parameters[key]) for key in first], 2), _to_host(wo)
+    if stored.stacked:
+        return tensors | {stored.name(0, 0): wi.mT, stored.name(0, 2): wo.mT}
+    for part, array in enumerate((*np.split(wi, 2, 2), wo)):
+        tensors |= {stored.name(expert, part): matrix.T for expert, matrix in enumerate(array)}
+    return tensors
 
 
 def save_hf(

@@ -15,7 +15,9 @@ from jax.typing import DTypeLike
 
 from ..comm import meshes
 from ..layers.config import Features, sizes
-from ..specs import GemmSpecs, MlpSpecs, make_spec
+from ..layers.moe_config import side_by_side
+from ..specs import GemmSpecs, MlpSpecs, MoeSpecs, make_spec
+from .hf_experts import StoredMoe, find_moes
 from .hf_layouts import StoredMlp, expect_tensor, find_mlps
 from .hub import CheckpointError, Model
 from .packing import block_size, unpack
@@ -72,7 +74,7 @@ class HfCheckpoint:
             fused: whether to give `wi`, or `wi_0` and `wi_1`.
             interleave: for a `gate_up_proj` whose gate and up alternate in blocks of this size.
         """
-        stored, model = self._stored(layer), self._model
+        stored, model = _pick(find_mlps(self._model), layer), self._model
         d, f = stored.widths(model)
         if interleave is not None and not stored.stacked:
             raise CheckpointError(
@@ -128,6 +130,67 @@ class HfCheckpoint:
             found["wo"]["bias"] = self.array(biases[2])
         return found
 
+    @property
+    def moes(self) -> list[str]:
+        """The names of its layers of experts, in order."""
+        return [stored.prefix for stored in find_moes(self._model)]
+
+    def moe_options(self, layer: int | str) -> dict[str, Any]:
+        """The sizes, activation and routing of one layer of experts, as keywords of `nnx.Moe`."""
+        stored, model = _pick(find_moes(self._model), layer), self._model
+        (e, d, f), shared = stored.sizes(model), stored.shared(model)
+        options = {"in_features": d, "hidden_features": f, "num_experts": e}
+        options |= {"shared_features": shared.widths(model)[1]} if shared else {}
+        return options | {"activation": self.activation} | stored.routing(model)
+
+    def moe(
+        self, layer: int | str, specs: MoeSpecs | None = None, *, fused: bool = False
+    ) -> dict[str, Any]:
+        """One layer of experts, with its router, in the tree of the `Moe` layers.
+
+        Args:
+            layer: its place in `moes`, or its name.
+            specs: the layout to load into.
+            fused: whether to give `wi` as `[E, D, 2F]`, or `wi_0` and `wi_1`.
+        """
+        stored, model = _pick(find_moes(self._model), layer), self._model
+        e, d, f = stored.sizes(model)
+        names = [stored.name(expert, part) for expert in range(e) for part in range(3)]
+        types = {model.tensor(name).get_dtype(): name for name in names}
+        if len(types) > 1 and self._dtype is None:
+            raise CheckpointError(f"{' and '.join(types.values())} differ in type. Pass dtype.")
+
+        def read(part: int, index: Index) -> np.ndarray:
+            experts, ins, outs = index
+            if stored.stacked:
+                outs = slice(outs.start + f, outs.stop + f) if part == 1 else outs
+                return model.tensor(stored.name(0, part))[experts, outs, ins].swapaxes(1, 2)
+            each = (stored.name(expert, part) for expert in range(experts.start, experts.stop))
+            return np.stack([model.tensor(name)[outs, ins].T for name in each])
+
+        def both(index: Index) -> np.ndarray:
+            return np.concatenate([read(part, (*index[:2], slice(0, f))) for part in (0, 1)], 2)
+
+        found: dict[str, Any] = {"gate": {"kernel": self._matrix(stored.router, (d,), (e,), P())}}
+        if stored.selection_bias:
+            # It is kept in its own type, since its differences are smaller than bf16's steps.
+            view = model.tensor(stored.selection_bias)
+            found["gate"]["bias"] = self._place((e,), P(), view.__getitem__, cast=False)
+        if fused:
+            layout = meshes.stored_layout(
+                specs, MoeSpecs, "wi", (e, d, 2, f), self._concrete_mesh()
+            )
+            found["wi"] = self._place((e, d, 2 * f), make_spec(side_by_side(specs, layout)), both)
+        for part, name in enumerate(("wi_0", "wi_1", "wo")):
+            if name == "wo" or not fused:
+                shape = (e, f, d) if name == "wo" else (e, d, f)
+                spec = self._spec(specs, MoeSpecs, name[:2], shape)
+                found[name] = self._place(shape, spec, functools.partial(read, part))
+        if shared := stored.shared(model):
+            dense = specs and specs.dense(max(len(specs.x), 2), fused=fused)
+            found["shared_experts"] = self.mlp(shared.prefix, dense, fused=fused)
+        return found
+
     def linear(
         self,
         name: str,
@@ -148,15 +211,6 @@ class HfCheckpoint:
         """Any tensor, as it is stored."""
         view = self._model.tensor(name)
         return self._place(tuple(view.get_shape()), spec or P(), lambda index: view[index])
-
-    def _stored(self, layer: int | str) -> StoredMlp:
-        found = find_mlps(self._model)
-        for number, stored in enumerate(found):
-            if layer in (number, stored.prefix):
-                return stored
-        raise CheckpointError(
-            f"layer is {layer!r}. Use 0 to {len(found) - 1}, or a name such as {found[0].prefix!r}."
-        )
 
     def _concrete_mesh(self) -> Mesh:
         return self._mesh or jax.sharding.get_mesh()
@@ -184,14 +238,29 @@ class HfCheckpoint:
 
         return self._place(ins + outs, spec, read)
 
-    def _place(self, shape: tuple[int, ...], spec: P, read: Callable[[Index], np.ndarray]) -> Array:
+    def _place(
+        self,
+        shape: tuple[int, ...],
+        spec: P,
+        read: Callable[[Index], np.ndarray],
+        cast: bool = True,
+    ) -> Array:
         def shard(index: Index | None) -> np.ndarray:
             bounded = tuple(
                 slice(*i.indices(n)[:2]) for i, n in zip(index or (), shape, strict=True)
             )
-            return np.ascontiguousarray(read(bounded), self._dtype)
+            return np.ascontiguousarray(read(bounded), self._dtype if cast else None)
 
         mesh = self._concrete_mesh()
         if mesh.empty:
             return jax.device_put(shard((slice(None),) * len(shape)))
         return jax.make_array_from_callback(shape, NamedSharding(mesh, spec), shard)
+
+
+def _pick[S: (StoredMlp, StoredMoe)](found: Sequence[S], layer: int | str) -> S:
+    for number, stored in enumerate(found):
+        if layer in (number, stored.prefix):
+            return stored
+    raise CheckpointError(
+        f"layer is {layer!r}. Use 0 to {len(found) - 1}, or a name such as {found[0].prefix!r}."
+    )

@@ -2,6 +2,8 @@
 
 import dataclasses
 import re
+from collections.abc import Iterable
+from typing import Any
 
 from .hub import CheckpointError, Model
 
@@ -62,8 +64,13 @@ def find_mlps(model: Model) -> list[StoredMlp]:
             f"{model.source} has no gated MLP: no tensor is a gate_proj, a gate_up_proj or a "
             "wi_0. Use a model such as Llama, Gemma, Phi-3 or Flan-T5."
         )
+    return in_layer_order(found)
 
-    def order(mlp: StoredMlp) -> tuple[bool, str]:
-        return mlp.prefix.startswith("decoder"), re.sub(r"\d+", lambda n: n[0].zfill(9), mlp.prefix)
+
+def in_layer_order(found: Iterable[Any]) -> list[Any]:
+    def order(each: Any) -> tuple[bool, str]:
+        return each.prefix.startswith("decoder"), re.sub(
+            r"\d+", lambda n: n[0].zfill(9), each.prefix
+        )
 
     return sorted(found, key=order)

@@ -54,6 +54,7 @@ class Model:
         self._downloaded: dict[str, Path | None] = {}  # Even a cached file costs a request.
         self.config = read_json(self.file("config.json"), CheckpointError)
         self._files: dict[str, str] | None = None
+        self._opened: dict[str, Any] = {}  # Opening a file reads the names of all its tensors.
 
     @property
     def activation(self) -> str:
@@ -91,7 +92,9 @@ class Model:
     def _open(self, name: str) -> Any:
         path = self.file(name)
         try:
-            return safe_open(path, framework="numpy")
+            if name not in self._opened:
+                self._opened[name] = safe_open(path, framework="numpy")
+            return self._opened[name]
         except (SafetensorError, OSError) as error:
             raise CheckpointError(
                 f"{name} in {self.source} is damaged or cut off ({error}). Download it again."

@@ -17,9 +17,12 @@ from ..kernels.hardware import CHIPS
 from ..kernels.spec import FLOATS
 from ..ops.options import Options, Overlap
 from ..tables import printable
-from ..tuning.workloads import FORMS, SHAPES, Shape, parse_shape
+from ..tuning import expert_workloads
+from ..tuning.expert_workloads import ExpertShape, parse_shape
+from ..tuning.workloads import FORMS, SHAPES, Shape
 from .startup import use_local_devices
 
+_DENSE_MODEL, _MOE_MODEL = "google/flan-t5-small", "ibm-granite/granite-3.1-1b-a400m-instruct"
 _OVERLAPS: dict[str, Overlap] = {"auto": "auto", "true": True, "false": False}
 
 
@@ -49,10 +52,11 @@ def _parser() -> argparse.ArgumentParser:
 
     demo = commands.add_parser("demo", help="run a real model's MLP under both fault layouts")
     demo.set_defaults(run=_demo)
+    demo.add_argument("--moe", action="store_true", help="a layer of experts, with its router")
     demo.add_argument(
         "--model",
-        default="google/flan-t5-small",
-        help="a name on the Hugging Face hub, or a folder (default: %(default)s)",
+        help=f"a name on the Hugging Face hub, or a folder (default: {_DENSE_MODEL}, or with "
+        f"--moe {_MOE_MODEL})",
     )
     demo.add_argument("--layer", type=int, default=0, help="which of its MLPs (default: 0)")
     demo.add_argument(
@@ -99,7 +103,8 @@ def _add_workload(command: argparse.ArgumentParser) -> None:
     add(
         "--shape",
         action="append",
-        help=f"one device's TxDxF, or one of {', '.join(SHAPES)}; may be repeated "
+        help="one device's TxDxF, or TxDxFxExK for experts, or one of "
+        f"{', '.join([*SHAPES, *expert_workloads.SHAPES])}; may be repeated "
         "(default: llama3-8b, or a small one on a CPU)",
     )
     add("--wi", action="append", choices=FORMS, help="its form; may be repeated (default: fused)")
@@ -137,13 +142,23 @@ def _positive(text: str) -> int:
 
 
 def _demo(args: argparse.Namespace) -> int:
-    from . import demo
+    from . import demo, moe_demo
 
     use_local_devices()
-    return 0 if demo.run(args.model, args.layer, args.backend or [], args.sequence) else 1
+    run, usual = (moe_demo.run, _MOE_MODEL) if args.moe else (demo.run, _DENSE_MODEL)
+    return (
+        0
+        if run(
+            usual if args.model is None else args.model,
+            args.layer,
+            args.backend or [],
+            args.sequence,
+        )
+        else 1
+    )
 
 
-def _workloads(args: argparse.Namespace, on_cpu: str) -> list[tuple[Shape, str]]:
+def _workloads(args: argparse.Namespace, on_cpu: str) -> list[tuple[Shape | ExpertShape, str]]:
     use_local_devices()
     names = args.shape or [on_cpu if jax.default_backend() == "cpu" else "llama3-8b"]
     return [(parse_shape(name), form) for name in names for form in args.wi or FORMS[:1]]

@@ -43,11 +43,7 @@ def run(model: str, layer: int, backends: Sequence[str], sequence: int) -> bool:
     devices = faults[0].mesh.size
     device = Device.default()
     on_cpu = device.platform == "cpu"
-    if on_cpu:
-        backends = backends or ["pallas_gpu", "pallas_tpu"]
-    elif not backends:
-        kernels = "pallas_tpu" if device.platform == "tpu" else "pallas_gpu"
-        backends = [kernels if device.sm == 90 or device.platform == "tpu" else "auto"]
+    backends = backends or default_backends(device)
 
     weights = _load(model, layer, _INTERPRETED_WIDTHS if on_cpu else None, devices)
     f, d = weights.wo.shape
@@ -81,6 +77,14 @@ def run(model: str, layer: int, backends: Sequence[str], sequence: int) -> bool:
         "\nAll errors are within the limit." if passed else "\nFAILED: an error is over the limit."
     )
     return passed
+
+
+def default_backends(device: Device) -> list[str]:
+    if device.platform == "cpu":
+        return ["pallas_gpu", "pallas_tpu"]
+    return [
+        "pallas_tpu" if device.platform == "tpu" else "pallas_gpu" if device.sm == 90 else "auto"
+    ]
 
 
 def _load(name: str, layer: int, largest: tuple[int, int] | None, devices: int) -> _Weights:

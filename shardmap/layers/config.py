@@ -31,8 +31,8 @@ ZEROS: Initializer = jax.nn.initializers.zeros
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class _Config(Options):
-    """The options that both layers have, beside those that they pass to `mlp` or `gemm`."""
+class LayerConfig(Options):
+    """The options that every layer has, beside those that it passes to its function."""
 
     use_bias: bool = False
     param_dtype: DTypeLike = jnp.float32
@@ -66,7 +66,7 @@ class _Config(Options):
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class MlpConfig(_Config):
+class MlpConfig(LayerConfig):
     specs: MlpSpecs | None = None
     activation: ActivationLike = "silu"
     gated: bool = True
@@ -160,7 +160,7 @@ class MlpConfig(_Config):
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class GemmConfig(_Config):
+class GemmConfig(LayerConfig):
     specs: GemmSpecs | None = None
 
     def parameters(self, in_features: Features, out_features: Features) -> dict[str, Parameter]:

@@ -21,7 +21,10 @@ type Initializer = Callable[[Array, tuple[int, ...], Any], Array]
 
 @dataclasses.dataclass(frozen=True)
 class Parameter:
-    """One parameter. `init` is called on the shape `drawn`, once for each of `copies`."""
+    """One parameter. `init` is called on the shape `drawn`, once for each of `copies`.
+
+    With `experts`, the first axis counts them, and each is drawn alone.
+    """
 
     shape: tuple[int, ...]
     layout: Layout
@@ -29,15 +32,20 @@ class Parameter:
     dtype: DTypeLike
     drawn: tuple[int, ...]
     copies: int = 1
+    experts: bool = False
 
     @property
     def spec(self) -> P:
         return make_spec(self.layout)
 
     def __call__(self, key: Array) -> Array:
-        keys = jax.random.split(key, self.copies) if self.copies > 1 else [key]
-        copies = [self.init(k, self.drawn, self.dtype) for k in keys]
-        return (jnp.stack(copies, -2) if self.copies > 1 else copies[0]).reshape(self.shape)
+        def one(key: Array) -> Array:
+            keys = jax.random.split(key, self.copies) if self.copies > 1 else [key]
+            copies = [self.init(k, self.drawn, self.dtype) for k in keys]
+            return jnp.stack(copies, -2) if self.copies > 1 else copies[0]
+
+        drawn = jax.vmap(one)(jax.random.split(key, self.shape[0])) if self.experts else one(key)
+        return drawn.reshape(self.shape)
 
 
 @dataclasses.dataclass(frozen=True)

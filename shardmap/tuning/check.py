@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
+from ..expert_mlp import moe
 from ..fused_mlp import mlp
 from ..kernels.backend import Backend
 from ..kernels.dispatch import KERNELS, backend_type, describe
@@ -15,9 +16,10 @@ from ..progress import progress
 from ..tables import format_table, printable
 from .accuracy import spoil, worst_error
 from .clocks import Clock, device_clock
+from .expert_workloads import ExpertShape, operations, training_step
 from .float64 import TOLERANCE
 from .timing import Result, benchmark, first_line
-from .workloads import Matmul, Shape, Workload, operations, precision_for, whole_mlps
+from .workloads import Matmul, Shape, Workload, precision_for
 
 _SHORT_LIST = ("gate_up_train", "gate_up_grad", "matmul_y")
 _SECONDS_EACH = 0.2
@@ -69,7 +71,7 @@ def against_float64(workload: Matmul, inputs: Sequence[Any]) -> Callable[..., Re
 
 
 def run(
-    workloads: Sequence[tuple[Shape, str]],
+    workloads: Sequence[tuple[Shape | ExpertShape, str]],
     dtype: jnp.dtype,
     names: Sequence[str] | None,
     every_matmul: bool,
@@ -89,16 +91,19 @@ def run(
     passed = True
     for shape, form in workloads:
         rows: list[Row] = []
-        for workload in operations(shape, form):
+        # Interpreted, every backend gets the taller blocks that a TPU's needs.
+        for workload in operations(shape, form, "tpu" if interpret else device.platform):
             if backends and (every_matmul or workload.name in _SHORT_LIST):
                 with progress(workload.name):
                     rows += _kernels(workload, backends, dtype, None if interpret else clock)
-        with progress("mlp_train"):
-            step = whole_mlps(shape, form)[1]
-            program, inputs = functools.partial(step.run, mlp), step.random_inputs(dtype)
+        step, layer = training_step(shape, form), mlp if isinstance(shape, Shape) else moe
+        with progress(step.name):
+            program, inputs = functools.partial(step.run, layer), step.random_inputs(dtype)
             timed = _beside_xla(step, {"auto": program}, inputs, clock)
             rows.append(Row(step.name, "auto", "", timed["auto"], timed["plain"]))
-        print(f"\n{'x'.join(map(str, shape))}, {form}, {dtype.name}, on {printable(device.kind)}:")
+        print(
+            f"\n{'x'.join(map(str, shape[:5]))}, {form}, {dtype.name}, on {printable(device.kind)}:"
+        )
         header = ["work", "backend", "tiles", "verdict", "worst tile", "ms", "speed over XLA"]
         print(format_table([header, *(row.cells() for row in rows)], right=3))
         for row in rows:

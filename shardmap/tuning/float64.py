@@ -20,7 +20,7 @@ TOLERANCE = {"float32": 2e-5, "bfloat16": 1.5e-2, "float16": 3e-3}
 
 _ACTIVATIONS: dict[str, Callable[[Matrix], Matrix]] = {
     "silu": lambda z: z * (1 + np.tanh(z / 2)) / 2,
-    "gelu_exact": lambda z: z * (1 + np.vectorize(math.erf)(z / math.sqrt(2))) / 2,
+    "gelu_exact": lambda z: z * (1 + np.vectorize(math.erf, otypes="d")(z / math.sqrt(2))) / 2,
     "gelu_tanh": lambda z: z * (1 + np.tanh(math.sqrt(2 / math.pi) * (z + 0.044715 * z**3))) / 2,
     "relu": lambda z: np.maximum(z, 0),
     "relu2": lambda z: np.maximum(z, 0) ** 2,
@@ -39,6 +39,36 @@ def mlp_and_gradients(activation: str, *arrays: ArrayLike) -> tuple[Matrix, ...]
     (dpreact,), _ = gate_up_grad(dy, wo, preact, activation=activation)
     dx, dwi = np.tensordot(dpreact, wi, ((1, 2), (1, 2))), np.tensordot(x, dpreact, (0, 0))
     return y.reshape(shape), dx.reshape(shape), dwi, hidden.T @ dy
+
+
+def moe_and_gradients(activation: str, k: int, *arrays: ArrayLike) -> tuple[Matrix, ...]:
+    """`(x, wi, wo, router, target)` to `(y, dx, dwi, dwo, drouter)`, for the same loss.
+
+    `wi` is `[E, D, 2, F]`. A token's weights are the softmax of its k largest logits.
+    """
+    x, wi, wo, router, target = map(_wide, arrays)
+    shape, x = x.shape, x.reshape(-1, x.shape[-1])
+    logits = x @ router
+    chosen = logits >= np.sort(logits)[:, -k, None]
+    weights = chosen * np.exp(logits - logits.max(1, keepdims=True))
+    weights /= weights.sum(1, keepdims=True)
+    y, dx, dwi, dwo, dweights = map(np.zeros_like, (x, x, wi, wo, weights))
+    saved = [
+        gate_up(x[rows], [w], activation=activation) for rows, w in zip(chosen.T, wi, strict=True)
+    ]
+    for e, (rows, ((hidden,), _)) in enumerate(zip(chosen.T, saved, strict=True)):
+        y[rows] += weights[rows, e, None] * (hidden @ wo[e])
+    dy = y - target.reshape(y.shape)
+    for e, (rows, ((hidden,), preact)) in enumerate(zip(chosen.T, saved, strict=True)):
+        dweights[rows, e], dout = (
+            (dy[rows] * (hidden @ wo[e])).sum(1),
+            dy[rows] * weights[rows, e, None],
+        )
+        (dpreact,), _ = gate_up_grad(dout, wo[e], preact, activation=activation)
+        dx[rows] += np.tensordot(dpreact, wi[e], ((1, 2), (1, 2)))
+        dwi[e], dwo[e] = np.tensordot(x[rows], dpreact, (0, 0)), hidden.T @ dout
+    dlogits = weights * (dweights - (weights * dweights).sum(1, keepdims=True))
+    return y.reshape(shape), (dx + dlogits @ router.T).reshape(shape), dwi, dwo, x.T @ dlogits
 
 
 def gate_up(

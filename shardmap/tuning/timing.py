@@ -49,7 +49,8 @@ def benchmark(
 ) -> dict[str, Result]:
     """Times each jitted program that compiles and is right, for about `seconds` each.
 
-    They take turns, so that a chip that slows as it warms slows them all alike.
+    They take turns, so that a chip that slows as it warms slows them all alike. `want` may be a
+    dict, with one result for each program.
     """
     results, right = {name: Result() for name in programs}, {}
     for name, program in programs.items():
@@ -59,7 +60,7 @@ def benchmark(
             compiled = program.lower(*inputs).compile(compiler_options or None)
             result.compile_seconds = time.perf_counter() - start
             got = compiled(*inputs)
-            error = float(worst_error(got, want))
+            error = float(worst_error(got, want[name] if isinstance(want, dict) else want))
             spoil(got)
         except Exception as failure:  # One program's failure must not keep the others untimed.
             result.failure = first_line(failure)

@@ -14,9 +14,10 @@ from ..kernels.spec import Problem
 from ..progress import progress
 from .check import against_float64
 from .clocks import Clock, device_clock
+from .expert_workloads import ExpertShape, operations
 from .float64 import TOLERANCE
 from .timing import benchmark
-from .workloads import Matmul, Shape, operations
+from .workloads import Matmul, Shape
 
 _SECONDS_EACH = 0.15
 _MARGIN = 0.99  # A kernel must beat XLA by more than timing noise to replace it.
@@ -34,7 +35,7 @@ def label(choice: Choice) -> str:
 
 
 def run(
-    workloads: Sequence[tuple[Shape, str]],
+    workloads: Sequence[tuple[Shape | ExpertShape, str]],
     dtype: jnp.dtype,
     file: Path,
     seconds: float | None = None,
@@ -46,7 +47,7 @@ def run(
     print(f"Tuning for {device.kind}, by the {clock.name}'s clock, into {file}")
     if device.platform == "cpu":
         print("On a CPU only XLA is timed, since an interpreter's time says nothing of a kernel's.")
-    matmuls = [matmul for shape, form in workloads for matmul in operations(shape, form)]
+    matmuls = [each for work in workloads for each in operations(*work, device.platform)]
     # The fused ones have most to gain, so a run that is cut short has those.
     for workload in sorted(matmuls, key=lambda matmul: not matmul.problem(dtype).is_fused):
         if seconds is not None and time.monotonic() - start > seconds:

@@ -61,7 +61,10 @@ class Normal:
 
 @dataclasses.dataclass(frozen=True)
 class Workload:
-    """Some work, and the same in plain JAX, which in f32 at the highest precision checks it."""
+    """Some work, and the same in plain JAX, which in f32 at the highest precision checks it.
+
+    Each of its inputs is a `Normal`, or an array of integers that is used as it is.
+    """
 
     name: str
     inputs: Sequence[Any]
@@ -70,16 +73,24 @@ class Workload:
 
     def abstract_inputs(self, dtype: Any, sharding: Any = None) -> Sequence[Any]:
         return jax.tree.map(
-            lambda x: jax.ShapeDtypeStruct(x.shape, dtype, sharding=sharding), self.inputs
+            lambda x: jax.ShapeDtypeStruct(x.shape, getattr(x, "dtype", dtype), sharding=sharding),
+            self.inputs,
         )
 
     def random_inputs(self, dtype: Any) -> Sequence[Any]:
-        normals, structure = jax.tree.flatten(self.inputs)
-        return jax.tree.unflatten(structure, [_draw(x, dtype, i) for i, x in enumerate(normals)])
+        leaves, structure = jax.tree.flatten(self.inputs)
+        drawn = (
+            _draw(x, dtype, seed) if isinstance(x, Normal) else jnp.asarray(x)
+            for seed, x in enumerate(leaves)
+        )
+        return jax.tree.unflatten(structure, drawn)
 
     def reference(self, inputs: Sequence[Any]) -> Any:
+        def widen(x: Array) -> Array:
+            return x.astype(jnp.float32) if jnp.issubdtype(x.dtype, jnp.floating) else x
+
         def in_f32(inputs: Any) -> Any:
-            return self.plain(*jax.tree.map(lambda x: x.astype(jnp.float32), inputs))
+            return self.plain(*jax.tree.map(widen, inputs))
 
         with jax.default_matmul_precision("highest"):
             return jax.jit(in_f32)(inputs)

@@ -5,15 +5,17 @@ import re
 import socket
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
 import reference
-from helpers import mlp_args, normal
+from helpers import mlp_args, moe_args, normal
 from models import D, F, weights, write_model
+from scipy import special
 
 from shardmap.checkpoints import hub
-from shardmap.cli import demo
+from shardmap.cli import demo, moe_demo
 from shardmap.cli.commands import main
 from shardmap.tuning import float64
 
@@ -131,3 +133,47 @@ def test_activation_of_a_config(config, want):
 def test_config_saved_on_windows(tmp_path, encoding):
     (write_model(tmp_path) / "config.json").write_text('{\r\n"hidden_act": "relu"}\r\n', encoding)
     assert hub.Model(tmp_path).activation == "relu"
+
+
+def test_the_demos_float64_experts_agree_with_the_tests():
+    args, router, target = (
+        moe_args((9,), 8, 12, 4, 2, form="fused"),
+        normal((8, 4)),
+        normal((9, 8), seed=1),
+    )
+
+    def outputs(x, router):
+        logits = reference.f64(x) @ router
+        ids = np.argsort(-logits)[:, :2]
+        weights = special.softmax(np.take_along_axis(logits, ids, 1), 1)
+        routed = args | {"x": x, "expert_ids": ids, "expert_weights": weights}
+        y = reference.moe(routed, target)[0]
+        return y, reference.moe(routed, y - target)[1], ((y - target) ** 2).sum() / 2
+
+    y, dx, dwi, dwo, drouter = float64.moe_and_gradients(
+        "silu", 2, args["x"], args["wi"], args["wo"], router, target
+    )
+    want, grads, _ = outputs(args["x"], router)
+    assert max(map(reference.error, (y, dwi, dwo), (want, grads["wi"], grads["wo"]))) < 1e-7
+    a, b = reference.f64(normal((9, 8), seed=2)), reference.f64(normal((8, 4), seed=3))
+    slope = reference.slope(lambda t: outputs(args["x"] + t * a, router + t * b)[2], 0.0)
+    assert (dx * a).sum() + (drouter * b).sum() == pytest.approx(slope, rel=1e-5)
+
+
+def test_demo_of_experts(capsys, monkeypatch):
+    flags = [
+        "demo",
+        "--moe",
+        "--model",
+        str(Path(__file__).parents[1] / "data" / "experts-granitemoe"),
+    ]
+    assert main([*flags, "--sequence", "2"]) == 0
+    out = capsys.readouterr().out
+    assert "4 experts, 3 a token, D=16, F=8, bfloat16, on 4 x cpu" in out
+    assert sum(map(int, re.findall(r"(?m)^\d +\d +#+ +(\d+)$", out))) == 8 * 2 * 3
+    assert len(re.findall(r"(?m)^pallas_tpu +(ragged|gather)( +\S+e-0[34]){5}$", out)) == 2
+    right = moe_demo.moe
+    monkeypatch.setattr(
+        moe_demo, "moe", lambda x, *args, **options: right(x * 1.05, *args, **options)
+    )
+    assert main([*flags, "--backend", "xla"]) == 1

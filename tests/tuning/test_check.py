@@ -14,7 +14,8 @@ from jax.experimental.mosaic.gpu import profiler
 from shardmap.cli import main
 from shardmap.kernels.fused_mlp_pallas import TpuBackend
 from shardmap.tuning import accuracy, check, clocks
-from shardmap.tuning.workloads import FORMS, Shape, operations
+from shardmap.tuning.expert_workloads import ExpertShape, operations
+from shardmap.tuning.workloads import FORMS, Shape
 
 SMALL = ["check", "--shape", "40x32x96", "--backend", "pallas_tpu"]
 
@@ -34,6 +35,12 @@ def test_it_passes_kernels_that_are_right(capsys):
     works = "matmul_y", "gate_up_train", "gate_up_grad", "mlp_train"
     assert verdicts(out) == dict.fromkeys(works, "right")
     assert "checked and not timed" in out
+
+
+def test_it_checks_experts(capsys):
+    assert main(["check", "--shape", "24x32x64x3x2", "--backend", "pallas_tpu", "--all"]) == 0
+    found = verdicts(capsys.readouterr().out)
+    assert (len(found), found["moe_train"], set(found.values())) == (8, "right", {"right"})
 
 
 def test_it_names_a_kernel_with_a_dead_tile_and_one_that_does_not_compile(monkeypatch, capsys):
@@ -60,8 +67,11 @@ def test_a_named_backend_that_cannot_run_is_refused(capsys):
 
 
 @pytest.mark.parametrize("form", FORMS)
-def test_its_float64_agrees_with_plain_jax(form):
-    for work in operations(Shape(30, 8, 12), form):
+@pytest.mark.parametrize(
+    "shape", [Shape(30, 8, 12), ExpertShape(30, 8, 12, 4, 2)], ids=["dense", "experts"]
+)
+def test_its_float64_agrees_with_plain_jax(shape, form):
+    for work in operations(shape, form):
         inputs, rows = work.random_inputs("float32"), slice(None, None, 3)
         want = jax.tree.map(lambda x, rows=rows: x[rows], work.reference(inputs))
         errors = jax.tree.map(reference.error, work.exact(*inputs, rows), want)

@@ -21,7 +21,7 @@ from shardmap.kernels.files import FileError
 from shardmap.kernels.hardware import CHIPS
 from shardmap.kernels.mosaic.hopper_tiles import GpuTiles
 from shardmap.kernels.mosaic.tpu_tiles import TpuTiles
-from shardmap.tuning import timing, tune
+from shardmap.tuning import expert_workloads, timing, tune
 from shardmap.tuning.workloads import FORMS, Shape, operations
 
 V1 = Path(__file__).parents[1] / "data" / "tuning-v1.json"
@@ -170,6 +170,19 @@ def test_tune_writes_the_keys_that_auto_reads(form):
     found = products(form=form)
     assert found.count("xla") == (3 if form == "pair" else 2)
     assert [p[0] for p in found if p != "xla"] == ["shardmap_matmul"] * (6 if form == "pair" else 4)
+
+
+@pytest.mark.parametrize(("chip", "backend"), [("h100", "xla"), ("v5p", "pallas_tpu")])
+@pytest.mark.parametrize("form", FORMS)
+def test_entries_for_experts_serve_any_mesh_with_as_many_rows_a_group(form, chip, backend):
+    shape, device = expert_workloads.ExpertShape(2048, 256, 512, 8, 2), CHIPS[chip].device
+    for workload in expert_workloads.operations(shape, form, device.platform):
+        key = dispatch.keys(workload.problem("bfloat16"), device)[0]
+        tuning_file.update(tuning_file.path(), key, Choice(backend), {})
+    wi = {"fused": (32, 256, 2, 512), "pair": [(32, 256, 512)] * 2, "ungated": (32, 256, 512)}[form]
+    specs = shardmap.MoeSpecs.from_axes(expert="e", ndim=2, fused=form == "fused")
+    plan = shardmap.plan(specs, {"e": 4}, (8192, 256), wi, (32, 512, 256), (8192, 2), chip=chip)
+    assert {(p.backend, p.reason) for p in plan.products} == {(backend, "tuned")}
 
 
 def test_candidates_are_xla_and_what_the_chip_runs():

@@ -1,0 +1,120 @@
+"""Times a grouped matmul and a whole layer of experts on one device, beside the peers."""
+
+import functools
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from absl import flags
+from jax import Array
+
+import shardmap
+from shardmap.cli.startup import run_with_flags
+from shardmap.kernels import dispatch, tuning_file
+from shardmap.kernels.hardware import Device
+from shardmap.progress import progress
+from shardmap.tuning import expert_workloads
+from shardmap.tuning.clocks import device_clock
+from shardmap.tuning.expert_workloads import SHAPES, ExpertShape, group_by_group, sorted_moe
+from shardmap.tuning.float64 import TOLERANCE
+from shardmap.tuning.timing import benchmark
+from shardmap.tuning.workloads import FORMS
+
+from . import common, ragged_peers, results
+
+_SHAPES = flags.DEFINE_list(
+    "shapes", [], "Names or TxDxFxExK. Default: all real ones, or tiny-moe."
+)
+_WI = flags.DEFINE_enum("wi", "pair", FORMS, "Its form, in the whole layer.")
+_CONTENDERS = flags.DEFINE_list("contenders", [], "Default: all that can run here.")
+_SECONDS = flags.DEFINE_float("seconds", 0.3, "How long to time each row.", lower_bound=0)
+_DEADLINE = flags.DEFINE_float("deadline", None, "Starts no row after this many seconds.")
+_OUT = flags.DEFINE_string("out", "bench-results", "The folder for the JSON and the plot.")
+
+_DTYPE = jnp.dtype(jnp.bfloat16)
+type Peers = dict[str, ragged_peers.RaggedDot]
+type Row = tuple[int, dict[str, Callable[..., Any]], Any, Any]  # Flops, programs, inputs, results.
+
+
+def _matmul(shape: ExpertShape, ours: dict[str, dispatch.Dispatcher], peers: Peers) -> Row:
+    """The down projection. Our backends have its rows padded already, as they are inside `moe`."""
+    work = expert_workloads.operations(shape, platform=Device.default().platform)[1]
+    padded, w, groups = own = work.random_inputs(_DTYPE)
+    inputs = padded[: shape.t * shape.k], w, jnp.asarray(shape.sizes), padded, groups
+
+    def exact(function: Callable[..., Array]) -> Array:
+        with jax.default_matmul_precision("highest"):
+            return jax.jit(function)(inputs[0].astype(jnp.float32), w.astype(jnp.float32))
+
+    programs: dict[str, Any] = {"dense": lambda x, w, *_: x @ w[0]}
+    for name, dot in ({"grouped_gemm": shardmap.grouped_gemm} | peers).items():
+        programs[name] = lambda *inputs, dot=dot: dot(*inputs[:3])
+    want = dict.fromkeys(programs, exact(functools.partial(group_by_group, shape.sizes)))
+    want |= {"dense": exact(programs["dense"])} | dict.fromkeys(ours, work.reference(own))
+    for name, run in ours.items():
+        programs[name] = lambda _, w, __, padded, groups, run=run: work.on(run)(padded, w, groups)
+    return work.flops, programs, inputs, want
+
+
+def _layer(shape: ExpertShape, ours: dict[str, dispatch.Dispatcher], peers: Peers) -> Row:
+    work = expert_workloads.training_step(shape, _WI.value)
+    layers = {name: functools.partial(sorted_moe, dot) for name, dot in peers.items()}
+    layers |= {name: functools.partial(shardmap.moe, backend=name) for name in ours}
+    inputs = work.random_inputs(_DTYPE)
+    programs: dict[str, Any] = {
+        n: functools.partial(work.run, layer) for n, layer in layers.items()
+    }
+    return work.flops, programs, inputs, work.reference(inputs)
+
+
+def main() -> bool:
+    device, began, clock = Device.default(), time.monotonic(), device_clock()
+    usual = [name for name in SHAPES if name.startswith("tiny") == (device.platform == "cpu")]
+    shapes = {name: expert_workloads.parse_shape(name) for name in _SHAPES.value or usual}
+    if dense := [name for name, shape in shapes.items() if not isinstance(shape, ExpertShape)]:
+        raise ValueError(f"--shapes has {dense[0]}, which has no experts. Use TxDxFxExK.")
+    names = common.only_known(
+        "contenders", _CONTENDERS.value, [*dispatch.NAMES, *ragged_peers.NAMES]
+    )
+    path, document = results.start(Path(_OUT.value), "experts", _DTYPE.name, 1, clock.name)
+    ours, peers = {}, {}
+    probe = expert_workloads.operations(SHAPES["tiny-moe"], platform=device.platform)[0]
+    for name in dict.fromkeys(["ragged_dot", *names]):
+        try:
+            if name in ragged_peers.NAMES:
+                peers[name] = ragged_peers.load(name, device)
+            else:
+                run = dispatch.Dispatcher(name=name, device=device, tuned=tuning_file.current())
+                run.choose(probe.problem(_DTYPE))
+                ours[name] = run
+        except ValueError as error:
+            document["skipped"][name] = str(error).split(". ")[0]
+
+    for name, shape in shapes.items():
+        assert isinstance(shape, ExpertShape)
+        for work, make in {"moe_train": _layer, "grouped_matmul": _matmul}.items():
+            if _DEADLINE.value is not None and time.monotonic() - began > _DEADLINE.value:
+                document["skipped"][f"{name} {work}"] = "--deadline passed"
+                continue
+            with progress(f"{name} {work}"):
+                flops, programs, inputs, want = make(shape, ours, peers)
+                jitted = {name: jax.jit(program) for name, program in programs.items()}
+                timed = benchmark(
+                    jitted, inputs, want, TOLERANCE[_DTYPE.name], _SECONDS.value, clock
+                )
+            ran = [peer for peer in peers if not timed[peer].failure]
+            fastest = min(ran, key=lambda peer: timed[peer].median, default="ragged_dot")
+            results.add(
+                document, name, work, flops, timed, "dense" if "dense" in timed else fastest
+            )
+            results.save(path, document)
+    results.save(path, document)
+    results.report(path, document)
+    return not any(row["failure"] for row in document["rows"] if row["contender"] in ours)
+
+
+if __name__ == "__main__":
+    run_with_flags(main)

@@ -1,0 +1,54 @@
+"""Other projects' grouped matmuls, each with the arguments of `jax.lax.ragged_dot`."""
+
+import importlib.util
+from collections.abc import Callable
+from typing import Any
+
+import jax
+from jax import Array
+
+from shardmap.kernels.backend import UnsupportedError
+from shardmap.kernels.hardware import Device
+
+type RaggedDot = Callable[[Array, Array, Array], Array]
+
+NAMES = ("ragged_dot", "jax_kernels", "tokamax")
+
+
+def load(name: str, device: Device) -> RaggedDot:
+    """Raises `UnsupportedError`, with the reason, for one that cannot run here."""
+    if name == "ragged_dot":
+        return jax.lax.ragged_dot
+    if name == "jax_kernels" and device.platform == "tpu":
+        from jax.experimental.pallas.ops.tpu import megablox
+
+        return lambda x, w, sizes: megablox.gmm(x, w, sizes, x.dtype, (512, 1024, 1024))
+    if name == "jax_kernels":
+        if device.sm != 90:
+            raise UnsupportedError("they need a Hopper GPU or a TPU.")
+        return _hopper()
+    if not importlib.util.find_spec(name):
+        raise UnsupportedError("it is not installed.")
+    try:
+        import tokamax
+    except Exception as error:  # A peer built for another JAX fails in any way it likes.
+        raise UnsupportedError(f"it does not import: {error!r}") from error
+    return tokamax.ragged_dot
+
+
+def _hopper() -> RaggedDot:
+    """JAX's two Mosaic GPU kernels, joined as each other's gradients."""
+    from jax.experimental.pallas.ops.gpu.ragged_dot_mgpu import ragged_dot
+    from jax.experimental.pallas.ops.gpu.transposed_ragged_dot_mgpu import transposed_ragged_dot
+
+    tiles: dict[str, Any] = {"block_m": 128, "block_n": 128, "block_k": 64}
+    tiles |= {"max_concurrent_steps": 4, "grid_block_n": 2}
+
+    def backward(saved: Any, dy: Array) -> Any:
+        x, w, sizes = saved
+        dx = ragged_dot(dy, w, group_sizes=sizes, transpose_rhs=True, **tiles)
+        return dx, transposed_ragged_dot(x, dy, group_sizes=sizes, **tiles), None
+
+    dot = jax.custom_vjp(lambda x, w, sizes: ragged_dot(x, w, group_sizes=sizes, **tiles))
+    dot.defvjp(lambda *arrays: (dot(*arrays), arrays), backward)
+    return dot

@@ -1,0 +1,156 @@
+"""The workloads of a layer of experts on one device: the dense ones, a group at a time."""
+
+import dataclasses
+import functools
+import itertools
+import re
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from ..kernels.groups import Groups, block_rows
+from ..kernels.spec import Problem, round_up
+from . import workloads
+from .workloads import Matmul, Normal, Shape, WholeMlp
+
+
+class ExpertShape(NamedTuple):
+    """One device's tokens, widths and experts, and the experts a token."""
+
+    t: int
+    d: int
+    f: int
+    e: int
+    k: int
+    skewed: bool = False
+
+    @property
+    def ids(self) -> Any:
+        """Seeded. Under skew, an expert's share falls as 1 / its rank."""
+        prior = -np.log(np.arange(1, self.e + 1)) * self.skewed
+        merit = prior + np.random.default_rng(0).gumbel(size=(self.t, self.e))
+        return np.argsort(-merit)[:, : self.k].astype(np.int32)
+
+    @property
+    def sizes(self) -> Any:
+        return np.bincount(self.ids.ravel(), minlength=self.e).astype(np.int32)
+
+
+_EVEN = {
+    "qwen3-30b-a3b": ExpertShape(8192, 2048, 768, 128, 8),
+    "mixtral-8x7b": ExpertShape(8192, 4096, 14336, 8, 2),
+    "deepseek-v3": ExpertShape(4096, 7168, 2048, 32, 8),  # An eighth of its experts.
+    "tiny-moe": ExpertShape(96, 64, 128, 4, 2),
+}
+SHAPES = _EVEN | {f"{name}-skewed": shape._replace(skewed=True) for name, shape in _EVEN.items()}
+
+
+def parse_shape(text: str) -> Shape | ExpertShape:
+    """A dense shape, or one of experts."""
+    if text in SHAPES:
+        return SHAPES[text]
+    if re.fullmatch(r"[1-9]\d{0,6}(x[1-9]\d{0,6}){4}", text):
+        t, d, f, e, k = map(int, text.split("x"))
+        if k > e:
+            raise ValueError(f"The shape {text!r} gives a token {k} of {e} experts. Use TxDxFxExK.")
+        return ExpertShape(t, d, f, e, k)
+    try:
+        return workloads.parse_shape(text)
+    except ValueError as error:
+        raise ValueError(f"{error} For experts, use TxDxFxExK or {', '.join(SHAPES)}.") from None
+
+
+def operations(
+    shape: Shape | ExpertShape, form: str = "fused", platform: str = "gpu"
+) -> list[Matmul]:
+    """As `workloads.operations`. Experts' rows are padded as `moe` pads them on this platform."""
+    if isinstance(shape, Shape):
+        return workloads.operations(shape, form)
+    block = block_rows(platform, shape.t * shape.k / shape.e)
+    sizes = round_up(shape.sizes, block)
+    rows = int(sizes.sum())  # type: ignore[attr-defined]
+    groups = jax.device_get(Groups.of(jnp.asarray(sizes), rows, block))
+    dense = workloads.operations(Shape(rows, shape.d, shape.f), form)
+    return [_in_groups(each, groups, each.flops // rows * shape.t * shape.k) for each in dense]
+
+
+def _in_groups(dense: Matmul, groups: Groups, flops: int) -> Matmul:
+    """Its second input becomes one for each group, unless the groups divide the contraction."""
+    spans = [slice(*edges) for edges in itertools.pairwise(groups.offsets.tolist())]
+    by_rows, inputs = not dense.problem(jnp.bfloat16).spec.transpose_a, list(dense.inputs)
+    if by_rows:
+        inputs[1] = jax.tree.map(lambda w: Normal((len(spans), *w.shape), w.scale), inputs[1])
+
+    def of_group(number: int, inputs: Sequence[Any]) -> list[Any]:
+        indices = [number if by_rows and i == 1 else spans[number] for i in range(len(inputs) - 1)]
+        return [
+            jax.tree.map(lambda x, at=at: x[at], each)
+            for each, at in zip(inputs, indices, strict=False)
+        ]
+
+    def plain(*inputs: Any) -> Any:
+        each = (dense.plain(*of_group(number, inputs)) for number in range(len(spans)))
+        return jax.tree.map(lambda *xs: (jnp.concatenate if by_rows else jnp.stack)(xs), *each)
+
+    def exact(*inputs: Any) -> Any:
+        *arrays, rows = inputs
+        if by_rows:
+            own = [slice(-span.start % rows.step, None, rows.step) for span in spans]
+            each = [dense.exact(*of_group(number, arrays), at) for number, at in enumerate(own)]
+        else:
+            each = [dense.exact(*of_group(number, arrays)) for number in range(len(spans))[rows]]
+        return jax.tree.map(lambda *xs: (np.concatenate if by_rows else np.stack)(xs), *each)
+
+    def describe(a: Array, b: Any, *rest: Any) -> Problem:
+        one = dense.describe(a, jax.tree.map(lambda w: w[0], b) if by_rows else b, *rest[:-1])
+        return dataclasses.replace(one, b=tuple(jax.tree.leaves(b))).in_groups(rest[-1])
+
+    return Matmul(dense.name, [*inputs, groups], plain, flops, describe, exact)
+
+
+def sorted_moe(
+    dot: Callable[[Array, Array, Array], Array],
+    x: Array,
+    wi: Any,
+    wo: Array,
+    ids: Array,
+    weights: Array,
+) -> Array:
+    """The usual layer in plain JAX, around a function such as `jax.lax.ragged_dot`."""
+    order, sizes = jnp.argsort(ids.ravel()), jnp.bincount(ids.ravel(), length=len(wo))
+    rows = x[order // ids.shape[1]]
+    both = [dot(rows, jax.lax.collapse(w, 2), sizes) for w in jax.tree.leaves(wi)]
+    gate, *up = jnp.split(both[0], 2, 1) if both[0].shape[1] > wo.shape[1] else both
+    out = dot(jax.nn.silu(gate) * up[0] if up else jax.nn.silu(gate), wo, sizes)
+    out = out[jnp.argsort(order)].reshape(*ids.shape, -1)
+    return (out.astype(jnp.float32) * weights[..., None]).sum(1).astype(x.dtype)
+
+
+def group_by_group(sizes: Any, x: Array, w: Array, *_: Array) -> Array:
+    """`ragged_dot` for sizes that are known while tracing."""
+    return jnp.concatenate(
+        [rows @ w[i] for i, rows in enumerate(jnp.split(x, np.cumsum(sizes)[:-1]))]
+    )
+
+
+def training_step(shape: Shape | ExpertShape, form: str) -> WholeMlp:
+    """Forward and backward. Its `run` takes a function such as `mlp`, or for experts `moe`."""
+    step = workloads.whole_mlps(Shape(*shape[:3]), form)[1]
+    if isinstance(shape, Shape):
+        return step
+
+    def run(
+        moe: Any, x: Array, wi: Any, wo: Array, ids: Array, weights: Array, target: Array
+    ) -> Any:
+        y, pull_back = jax.vjp(lambda *a: moe(*a[:3], ids, a[3]), x, wi, wo, weights)
+        return y, *pull_back(y - target)
+
+    x, *dense, target = step.inputs
+    wi, wo = jax.tree.map(lambda w: Normal((shape.e, *w.shape), w.scale), dense)
+    plain = functools.partial(sorted_moe, functools.partial(group_by_group, shape.sizes))
+    inputs = [x, wi, wo, shape.ids, Normal((shape.t, shape.k), shape.k**-0.5), target]
+    return WholeMlp("moe_train", inputs, functools.partial(run, plain), step.flops * shape.k, run)

@@ -1,0 +1,150 @@
+"""`nnx.Moe` and `linen.Moe`."""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import reference
+from flax import linen, nnx
+from helpers import assert_close, make_mesh, normal
+from jax.sharding import PartitionSpec as P
+from scipy import special
+
+import shardmap
+from shardmap import MoeSpecs, SpecError
+from shardmap.layers.moe_config import MoeConfig
+
+SPECS = MoeSpecs.from_axes(fsdp="f", expert="e", tensor_sequence="t")
+D, F, E, K = 16, 24, 4, 2
+
+
+def parameters(layer):
+    return nnx.to_pure_dict(nnx.state(layer, nnx.Param))
+
+
+def exact(tree, x):
+    """The output, and the gradients of the experts and the shared MLP, for `dy = x`."""
+    tree = jax.tree.map(reference.f64, tree)
+    logits = reference.f64(x) @ tree["gate"]["kernel"]
+    ids = np.argsort(-logits)[..., :K]
+    weights = special.softmax(np.take_along_axis(logits, ids, -1), -1)
+    args = {"x": x, "wi": (tree["wi_0"], tree["wi_1"]), "wo": tree["wo"], "bo": tree["wo_bias"]}
+    args |= {"bi": (tree["wi_0_bias"], tree["wi_1_bias"]), "expert_ids": ids}
+    y, grads = reference.moe(args | {"expert_weights": weights}, x)
+    first, second, last = (tree["shared_experts"][name] for name in ("wi_0", "wi_1", "wo"))
+    shared = {"x": x, "wi": (first["kernel"], second["kernel"]), "wo": last["kernel"]}
+    shared |= {"bi": (first["bias"], second["bias"]), "bo": last["bias"]}
+    more, of_shared = reference.mlp(shared, x)
+    return y + more, grads["wi"][1], grads["bo"], of_shared["wo"]
+
+
+@pytest.mark.parametrize("explicit", [False, True])
+def test_both_kinds_match_float64(explicit):
+    options = {"specs": SPECS, "shared_features": 32, "use_bias": True, "precision": "highest"}
+    options["bias_init"] = jax.nn.initializers.normal(0.5)
+    x = normal((4, 6, D))
+    with jax.set_mesh(make_mesh(explicit, f=2, e=2, t=2)):
+        layer, placed = (
+            shardmap.nnx.Moe(D, F, E, K, rngs=nnx.Rngs(0), **options),
+            jax.device_put(x, SPECS.x),
+        )
+        tree, other = parameters(layer), shardmap.linen.Moe(F, E, K, **options)
+        graph = nnx.graphdef(layer)
+        for apply in (
+            lambda p: nnx.merge(graph, p)(placed),
+            lambda p: other.apply({"params": p}, placed),
+        ):
+            y, pull_back = jax.vjp(jax.jit(apply), tree)
+            (grads,) = pull_back(placed)
+            got = y, grads["wi_1"], grads["wo_bias"], grads["shared_experts"]["wo"]["kernel"]
+            assert_close(got, exact(tree, x), "float32")
+        drawn = linen.unbox(other.init(jax.random.key(0), placed))["params"]
+    assert jax.tree.map(jnp.shape, drawn) == jax.tree.map(jnp.shape, tree)
+    assert tree["wo"].sharding.shard_shape((E, F, D)) == (E // 2, F // 2, D // 2)
+
+
+@pytest.mark.parametrize(
+    ("options", "first"),
+    [
+        ({}, {"wi_0": (E, D, F), "wi_1": (E, D, F)}),
+        (
+            {"fused": True, "use_bias": True},
+            {"wi": (E, D, 2 * F), "wi_bias": (E, 2 * F), "wo_bias": (E, D)},
+        ),
+        ({"gated": False}, {"wi": (E, D, F)}),
+    ],
+)
+def test_the_tree_is_maxtexts(options, first):
+    layer = shardmap.nnx.Moe(D, F, E, K, rngs=nnx.Rngs(0), **options)
+    assert (
+        jax.tree.map(jnp.shape, parameters(layer))
+        == {"gate": {"kernel": (D, E)}, "wo": (E, F, D)} | first
+    )
+    assert layer(jnp.ones((3, D))).shape == (3, D)
+
+
+def test_each_expert_is_drawn_alone_with_its_own_fan_in_and_alike_on_any_mesh():
+    whole = parameters(shardmap.nnx.Moe(64, 256, E, K, rngs=nnx.Rngs(0)))
+    np.testing.assert_allclose(whole["wi_0"].std((1, 2)), 64**-0.5, 0.03)
+    assert len({float(w[0, 0]) for name in ("wi_0", "wi_1") for w in whole[name]}) == 2 * E
+    with jax.set_mesh(make_mesh(f=2, e=2, t=2)):
+        split = parameters(shardmap.nnx.Moe(64, 256, E, K, specs=SPECS, rngs=nnx.Rngs(0)))
+    jax.tree.map(np.testing.assert_array_equal, split, whole)
+
+
+def test_the_load_balance_loss_trains_the_router():
+    x = jnp.asarray(normal((8, 16, D)) + 1)
+    with jax.set_mesh(make_mesh(True, f=2, e=2, t=2)):
+        layer = shardmap.nnx.Moe(D, F, 8, K, specs=SPECS, rngs=nnx.Rngs(0))
+
+        @nnx.jit
+        def step(layer):
+            def loss(layer):
+                stats = layer(x, with_stats=True)[1]
+                return stats.load_balance_loss, stats
+
+            grads, stats = nnx.grad(loss, has_aux=True)(layer)
+            layer.gate.kernel[...] -= 0.1 * grads["gate"]["kernel"][...]
+            return stats
+
+        first, *_, last = (jax.block_until_ready(step(layer)) for _ in range(200))
+    assert first.tokens_per_expert.sum() == last.tokens_per_expert.sum() == 8 * 16 * K
+    assert last.tokens_per_expert.max() < 0.7 * first.tokens_per_expert.max()
+    assert last.load_balance_loss < 1.05 < first.load_balance_loss
+
+
+def test_linen_has_every_option():
+    fields = {f.name: f.default for f in dataclasses.fields(shardmap.linen.Moe)}
+    assert all(fields[f.name] == f.default for f in dataclasses.fields(MoeConfig))
+
+
+def test_from_maxtexts_rules():
+    rules = [("activation_batch", ("fsdp", "expert")), ("exp", "expert"), ("embed_moe", "fsdp")]
+    rules += [("mlp_moe", "tensor"), ("activation_mlp", "tensor")]
+    for fused in (False, True):
+        want = MoeSpecs.from_axes(fsdp="fsdp", expert="expert", tensor="tensor", fused=fused)
+        assert MoeSpecs.from_rules(rules, fused=fused) == want
+    assert want.hidden == P("expert", "tensor")
+    assert want.dense() == shardmap.MlpSpecs.from_axes(
+        fsdp="fsdp", expert="expert", tensor="tensor", fused=False
+    )
+
+
+@pytest.mark.parametrize(
+    ("options", "error", "message"),
+    [
+        ({"k": 5}, ValueError, "k is 5, and a token can choose among 4"),
+        ({"top_k": 2}, TypeError, "Moe has no option 'top_k'"),
+        ({"shared_features": -1}, ValueError, "shared_features"),
+        (
+            {"fused": True, "specs": MoeSpecs.from_axes(tensor="t", fused=True)},
+            SpecError,
+            "Pass fused=False",
+        ),
+    ],
+)
+def test_errors(options, error, message):
+    with pytest.raises(error, match=message):
+        shardmap.nnx.Moe(D, F, E, rngs=nnx.Rngs(0), mesh=make_mesh(t=2), **{"k": K} | options)
