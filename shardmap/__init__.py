@@ -46,6 +46,6 @@ __all__ = [
 
 
 def __getattr__(name: str) -> ModuleType:
-    if name in ("checkpoints", "linen", "nnx"):
+    if name in ("checkpoints", "linen", "maxtext", "nnx"):
         return importlib.import_module(f"{__name__}.{name}")
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
