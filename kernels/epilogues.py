@@ -170,10 +170,10 @@ def _checked(problem: Problem) -> Problem:
     both = f"a is {jax.typeof(problem.a)} and b is {jax.typeof(b)}"
     if problem.dtype != b.dtype or not {b.dtype, spec.out_dtype} <= set(FLOATS):
         raise TypeError(f"{both}. Use one of bfloat16, float16 and float32 for both.")
-    count = (problem.groups.number,) if problem.groups else ()
+    count: tuple[int, ...] = (problem.groups.number,) if problem.groups else ()
     of_b, of_out = count * problem.by_rows, count * problem.by_contraction
     if b.shape[: len(of_b)] != of_b:
-        raise ValueError(f"{both}, but there are {count[0]} groups. Give b one matrix for each.")
+        raise ValueError(f"{both}, but there are {of_b[0]} groups. Give b one matrix for each.")
     depth = b.shape[-spec.contract :] if spec.transpose_b else b.shape[len(of_b) :][: spec.contract]
     if k != depth:
         raise ValueError(f"{both}, which contracts {k} with {depth}. Make these sizes equal.")

@@ -50,9 +50,9 @@ def moe_and_gradients(activation: str, k: int, *arrays: ArrayLike) -> tuple[Matr
     shape, x = x.shape, x.reshape(-1, x.shape[-1])
     logits = x @ router
     chosen = logits >= np.sort(logits)[:, -k, None]
-    weights = chosen * np.exp(logits - logits.max(1, keepdims=True))
+    weights: Any = chosen * np.exp(logits - logits.max(1, keepdims=True))
     weights /= weights.sum(1, keepdims=True)
-    y, dx, dwi, dwo, dweights = map(np.zeros_like, (x, x, wi, wo, weights))
+    y, dx, dwi, dwo, dweights = (np.zeros(a.shape) for a in (x, x, wi, wo, weights))
     saved = [
         gate_up(x[rows], [w], activation=activation) for rows, w in zip(chosen.T, wi, strict=True)
     ]
