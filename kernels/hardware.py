@@ -4,8 +4,12 @@ import dataclasses
 import re
 
 import jax
+import jax.numpy as jnp
+from jax.typing import DTypeLike
 
 _KIB, _MIB, _GIB = 2**10, 2**20, 2**30
+# The chips on which int8 is not twice as fast as 16 bits. Blackwell Ultra gave up most of its int8.
+_INT8_RATES = {"v4": 275e12, "7x": None, "b300": 125e12, "gb300": 165e12}
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -60,6 +64,19 @@ class Chip:
             }
         offload = {"xla_tpu_enable_sparse_core_collective_offload_all_gather": True}
         return offload if self.name == "v6e" else {}
+
+    def rate(self, dtype: DTypeLike) -> float | None:
+        """Dense operations a second on `dtype`, or None if the matrix unit lacks the type.
+
+        Other types than bfloat16, float16, int8, float8_e4m3fn and float8_e5m2 have no rate.
+        """
+        name = jnp.dtype(dtype).name
+        if name in ("bfloat16", "float16"):
+            return self.flops
+        if name == "int8":
+            return _INT8_RATES.get(self.name, 2 * self.flops)
+        has_fp8 = self.name == "7x" or (self.sm or 0) >= 89
+        return 2 * self.flops if has_fp8 and name in ("float8_e4m3fn", "float8_e5m2") else None
 
     def directions(self, devices: int) -> int:
         """How many ways a ring of `devices` can send at once. A switch gains nothing from two."""

@@ -17,6 +17,7 @@ from .planning.plans import Collective, Plan, Product, plan
 from .ragged_gemm import grouped_gemm
 from .router import load_balance_loss, route
 from .specs import GemmSpecs, MlpSpecs, MoeSpecs, SpecError
+from .tuning.offline import offline_mesh
 
 _keep_nnx_importable()
 
@@ -40,6 +41,7 @@ __all__ = [
     "load_balance_loss",
     "mlp",
     "moe",
+    "offline_mesh",
     "plan",
     "route",
 ]

@@ -2,25 +2,30 @@
 
 import contextlib
 import dataclasses
+import math
 import os
 import re
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from jax.experimental import topologies
+from jax.sharding import AxisType, Mesh
 
 from ..kernels import hardware
 
 CHIPS = ("h100", *(name for name, chip in hardware.CHIPS.items() if chip.topology))
 _CHIP = hardware.CHIPS["h100"]
+_MOST_GPUS = 2**17
 
 # The limits of an H100 SXM, as an XLA GpuTargetConfigProto.
 _H100 = f"""
 platform_name: "CUDA"
 device_description_str: "{_CHIP.kind}"
 dnn_version_info {{ major: 9 minor: 10 }}
+runtime_version {{ major: 13 }}
 gpu_device_info {{
   cuda_compute_capability {{ major: 9 feature_extension: ACCELERATED_FEATURES }}
   core_count: {_CHIP.cores} fpus_per_core: 128 clock_rate_ghz: 1.98
@@ -34,24 +39,45 @@ gpu_device_info {{
 """
 
 
-def devices(chip: str) -> list[Any]:
-    """Eight devices that programs can be compiled for, but not run on.
+def offline_mesh(
+    axes: Mapping[str, int], chip: str = "h100", *, axis_types: Sequence[AxisType] | None = None
+) -> Mesh:
+    """A mesh that programs can be compiled for and audited on, but not run on.
 
-    `"h100"` needs the `cuda` extra, and the TPUs the `tpu` extra. Set `JAX_PLATFORMS=cpu` first.
+    Give it to the shardings of `jax.ShapeDtypeStruct`s. Set `JAX_PLATFORMS=cpu` first.
+
+    Args:
+        axes: each axis's size, from major to minor.
+        chip: `"h100"`, in nodes of eight, which needs the `cuda` extra and no GPU. Or up to eight
+            of a TPU, such as `"v5p"`, which needs the `tpu` extra.
+        axis_types: as for `jax.sharding.Mesh`. The default is Auto.
     """
+    if not isinstance(axes, Mapping) or not all(
+        isinstance(size, int | np.integer) and size > 0 for size in axes.values()
+    ):
+        raise ValueError(f"axes is {axes!r}. Give each axis a size from 1 up, as in {{'fsdp': 8}}.")
+    grid = np.array(devices(chip, math.prod(axes.values()))).reshape(tuple(axes.values()))
+    return Mesh(grid, tuple(axes), tuple(axis_types or [AxisType.Auto] * len(axes)))
+
+
+def devices(chip: str, count: int = 8) -> list[Any]:
+    """The devices of an `offline_mesh`."""
     if chip not in CHIPS:
         raise ValueError(f"chip={chip!r} is unknown. Use one of {', '.join(CHIPS)}.")
+    if count > (most := _MOST_GPUS if chip == "h100" else 8):
+        raise ValueError(f"The mesh has {count} devices. For chip={chip!r}, use {most} at most.")
     try:
         if chip == "h100":
             return topologies.get_topology_desc(
-                "h100", "cuda", target_config=_H100, topology="1x1x8"
-            ).devices
+                "h100", "cuda", target_config=_H100, topology=f"1x{-(-count // 8)}x8"
+            ).devices[:count]
         # Without these, libtpu asks a cloud metadata address about its chips, and takes a lock.
         os.environ.setdefault("TPU_SKIP_MDS_QUERY", "1")
         os.environ.setdefault("TPU_WORKER_HOSTNAMES", "localhost")
         os.environ.setdefault("TPU_ACCELERATOR_TYPE", "v5litepod-8")
         os.environ.setdefault("ALLOW_MULTIPLE_LIBTPU_LOAD", "1")
-        return topologies.get_topology_desc(hardware.CHIPS[chip].topology or "", "tpu").devices
+        topology = hardware.CHIPS[chip].topology or ""
+        return topologies.get_topology_desc(topology, "tpu").devices[:count]
     except (RuntimeError, NotImplementedError) as error:
         extra = "cuda" if chip == "h100" else "tpu"
         raise ValueError(

@@ -43,3 +43,25 @@ def test_tpus_agree_with_pallas(name):
 def test_an_unknown_chip_gets_the_least_of_its_family():
     assert Device("tpu", "TPU v9").scratch == min(c.scratch for c in CHIPS.values() if c.mxu)
     assert Device("gpu", "NVIDIA L40S").scratch < min(c.scratch for c in CHIPS.values())
+
+
+@pytest.mark.parametrize(
+    ("name", "int8", "fp8"),
+    [
+        ("a100", 624, None),
+        ("h100", 1979, 1979),
+        ("b200", 4500, 4500),
+        ("b300", 125, 4500),
+        ("v4", 275, None),
+        ("v5e", 394, None),
+        ("v5p", 918, None),
+        ("v6e", 1836, None),
+        ("7x", None, 2307),
+    ],
+)
+def test_rates_by_type(name, int8, fp8):
+    chip = CHIPS[name]
+    for dtype, tera in (("int8", int8), ("float8_e4m3fn", fp8), ("float8_e5m2", fp8)):
+        assert chip.rate(dtype) == (tera and pytest.approx(tera * 1e12, rel=1e-3))
+    assert chip.rate("bfloat16") == chip.rate("float16") == chip.flops
+    assert chip.rate("float32") is None
