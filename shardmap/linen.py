@@ -59,6 +59,8 @@ class _Layer(linen.Module, kw_only=True):
     overlap: Overlap = "auto"
     save: Save = "preact"
     chunks: int = 1
+    quant: Any = None
+    indivisible: str = "error"
 
     @linen.nowrap
     def _config(self, kind: Any) -> Any:
