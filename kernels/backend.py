@@ -14,7 +14,8 @@ from jax import Array, export, lax
 
 from .hardware import Chip, Device
 from .interpret.host import on_host
-from .spec import Parts, Problem, Sizes
+from .quantized import maxima
+from .spec import Parts, Problem, Sizes, round_up
 from .varying import call_as_invarying, vary, varying_axes
 
 type Outputs = tuple[Parts, ...]
@@ -68,6 +69,7 @@ class KernelBackend(Backend):
     """A backend whose `launch` sees only matrices, and gate and up as they are stored."""
 
     usual_chip: ClassVar[Chip]  # What the interpreter stands in for.
+    reads_k_major: ClassVar[bool] = False  # Whether 8-bit operands must have K last.
 
     @abc.abstractmethod
     def runs_on(self, device: Device) -> bool: ...
@@ -115,6 +117,9 @@ class KernelBackend(Backend):
             )
         if any(map(export.is_symbolic_dim, problem.sizes)):
             return "cannot tile a symbolic size. Fix the size, or use backend='auto' or 'xla'."
+        chip = self.device.chip if self.device and self.runs_on(self.device) else None
+        if why := lacks_type(chip, problem):
+            return why
         activation = problem.spec.epilogue.activation
         if activation and not activation.is_named and (why := _refusal(self, problem.abstract())):
             return (
@@ -149,6 +154,8 @@ class KernelBackend(Backend):
 
     def as_matrices(self, problem: Problem) -> Problem:
         """Joins the axes of a plain matmul's M, K and N. On a GPU that moves no data."""
+        if problem.is_scaled:
+            return problem.k_major() if self.reads_k_major else problem
         if problem.is_fused or self.reads_stacked(problem):
             return problem
         spec, (m, k, n) = problem.spec, problem.sizes
@@ -169,6 +176,13 @@ class KernelBackend(Backend):
         sizes = self.padded_sizes(problem)
         padded = _pad(vary(problem, axes), sizes.m - m, max(sizes.k, 1) - k, sizes.n - n)
         tiles = self.fit(padded, tiles) if tiles else self.configs(padded)[0]
+        pieces = tiles.piece_rows, tiles.n
+        # Maxima would count what lies past an edge, and a kernel's piece cannot be cut in two.
+        if any(
+            how.kind == "max" and (m % tiles.m or n % tiles.n or how.span % pieces[how.axis])
+            for how, _ in problem.reductions
+        ):
+            return with_maxima_after(functools.partial(self._run, tiles=tiles), problem)
         if self.interpret:
             interpret = functools.partial(self.run_interpreter, tiles=tiles)
             outs = on_host(interpret, padded, launched_types(padded, tiles))
@@ -178,7 +192,7 @@ class KernelBackend(Backend):
         cut = functools.partial(
             _grow, rows=m - sizes.m, columns=n - sizes.n, lead=problem.by_contraction
         )
-        return jax.tree.map(cut, outs[:count]) + jax.tree.map(lambda x: x.sum(0), outs[count:])
+        return jax.tree.map(cut, outs[:count]) + _join_pieces(problem, pieces, outs[count:])
 
     def _batched(
         self, tiles: Any, size: int, in_batched: Sequence[Problem], problem: Problem
@@ -199,7 +213,9 @@ class KernelBackend(Backend):
                 check_vma=False,
             )(problem)
             outs = vary(outs, varying_axes(problem))
-        elif any(batched.b + batched.bias) or problem.spec.transpose_a or problem.groups:
+        elif any(
+            (*batched.b, *batched.bias, problem.spec.transpose_a, problem.groups, problem.is_scaled)
+        ):
 
             def one(index: Array) -> Outputs:
                 item = jax.tree.map(lambda x, has: x[index] if has else x, problem, batched)
@@ -219,8 +235,57 @@ class KernelBackend(Backend):
         return outs, jax.tree.map(lambda _: True, outs)
 
 
+def lacks_type(chip: Chip | None, problem: Problem) -> str | None:
+    """Why the chip cannot multiply these 8-bit operands, if that is so."""
+    if not (chip and problem.is_scaled) or chip.rate(problem.dtype):
+        return None
+    other = "int8" if chip.rate(jnp.int8) else "fp8"
+    return (
+        f"cannot multiply {problem.dtype.name} on a {chip.kind}, which lacks that type. Use "
+        f"quant={other!r}, or backend='xla' to emulate it slowly."
+    )
+
+
+def with_maxima_after(run: Callable[[Problem], Outputs], problem: Problem) -> Outputs:
+    """`run` without the maxima, which are then read from its outputs."""
+    outputs = problem.spec.epilogue.outputs
+    outs = run(problem.with_outputs(output for output in outputs if not output.is_maxima))
+    stored = {output.name: parts for output, parts in zip(outputs, outs, strict=False)}
+    rows = problem.groups.offsets[-1] if problem.groups else None
+    return outs + tuple(
+        tuple(maxima(x, output.reduction.blocks, rows) for x in stored[output.name])
+        for output in outputs
+        if output.reduction and output.is_maxima
+    )
+
+
 def launched_types(problem: Problem, tiles: Any) -> Any:
-    return problem.all_out_types(-(-problem.sizes.n // tiles.n))
+    """The outputs that are not reduced, then each tile's piece of those that are.
+
+    Reductions over columns are one `[number, pieces, M]`, and then those over rows one
+    `[number, pieces, N]`. Both have room for whole tiles.
+    """
+    (m, _, n), axes = problem.sizes, [how.axis for how, _ in problem.reductions]
+    m, n = round_up(m, tiles.cover), round_up(n, tiles.n)
+    shapes = (axes.count(1), n // tiles.n, m), (axes.count(0), m // tiles.piece_rows, n)
+    pieces = ((jax.ShapeDtypeStruct(shape, jnp.float32),) for shape in shapes if shape[0])
+    return (*problem.out_types, *pieces)
+
+
+def _join_pieces(problem: Problem, pieces: tuple[int, int], arrays: Outputs) -> Outputs:
+    m, found, stored = problem.sizes.m, [], jnp.finfo(problem.spec.out_dtype)
+    for how, number in problem.reductions:
+        x = arrays[0][0][number, :, :m].T if how.axis else arrays[-1][0][number, : m // pieces[0]]
+        if how.kind == "sum":
+            found.append(x.sum(1))
+            continue
+        rows = (
+            problem.groups.offsets[-1] // (1 if how.axis else pieces[0]) if problem.groups else None
+        )
+        largest = maxima(x, how._replace(span=how.span // pieces[how.axis]).blocks, rows)
+        found.append(lax.reduce_precision(largest, stored.nexp, stored.nmant))
+    like = problem.all_out_types()[len(problem.out_types) :]
+    return jax.tree.unflatten(jax.tree.structure(like), found)
 
 
 def launch_in_place(kernel: Callable[[Problem, Any], Any], problem: Problem, tiles: Any) -> Outputs:
@@ -237,7 +302,8 @@ def launch_in_place(kernel: Callable[[Problem, Any], Any], problem: Problem, til
     aliases, types = problem.input_output_aliases, launched_types(problem, tiles)
     operands = dataclasses.replace(problem, b=side_by_side(problem.b, 3 + problem.by_rows))
     aux_inputs = list(side_by_side(problem.aux_inputs))
-    out_types = list(jax.eval_shape(side_by_side, types))
+    count = len(problem.out_types)
+    out_types = [*jax.eval_shape(side_by_side, types[:count]), *types[count:]]
     for aux, out in aliases.items():
         aux_inputs[aux], out_types[out] = tuple(map(jax.new_ref, aux_inputs[aux])), ()
     outs = list(kernel(dataclasses.replace(operands, aux_inputs=tuple(aux_inputs)), out_types))
@@ -274,6 +340,8 @@ def _pad(problem: Problem, m: int, k: int, n: int) -> Problem:
     of_b = (n, k) if spec.transpose_b else (k, n)
     return dataclasses.replace(
         problem,
+        a_scale=jax.tree.map(lambda x: _grow(x, 0, m), problem.a_scale),
+        b_scales=tuple(_grow(x, 0, n) for x in problem.b_scales),
         a=_grow(problem.a, *((k, m) if spec.transpose_a else (m, k))),
         b=tuple(_grow(b, *of_b, problem.by_rows) for b in problem.b),
         bias=tuple(_grow(bias.astype(jnp.float32), 0, n) for bias in problem.bias),

@@ -12,7 +12,7 @@ import jax
 from jax import export, lax
 
 from . import groups
-from .backend import Backend, Outputs, UnsupportedError
+from .backend import Backend, Outputs, UnsupportedError, lacks_type
 from .hardware import Device
 from .spec import Problem
 from .triton.backend import has_jax_triton
@@ -111,6 +111,8 @@ class Dispatcher:
             return Choice(
                 "xla", reason="a CPU has no kernels" if self.device else "no chip is named"
             )
+        if why := lacks_type(self.device.chip, problem):
+            raise UnsupportedError(f"backend='auto' {why}")
         if any(map(export.is_symbolic_dim, problem.sizes)):
             return Choice("xla", reason="a size is symbolic")
         entries = dict(self.tuned)
@@ -135,7 +137,7 @@ class Dispatcher:
             return self._grouped(problem)
         elif name is None:
             why = "kernels are taken on this chip only where they are tuned"
-        elif not problem.is_fused:
+        elif not (problem.is_fused or problem.is_scaled):
             why = "there is no epilogue to fuse"
         elif problem.dtype.itemsize > 2:
             why = f"{name} gains little in float32"
@@ -146,7 +148,8 @@ class Dispatcher:
         elif drawback := self.backend(name).drawback(problem):
             why = f"{name} {drawback}"
         else:
-            return self._choice(name, problem, "it fuses the epilogue")
+            fused = "epilogue" if problem.is_fused else "scales"
+            return self._choice(name, problem, f"it fuses the {fused}")
         return Choice("xla", reason=why)
 
     def _grouped(self, problem: Problem) -> Choice:

@@ -16,12 +16,20 @@ from jax.typing import DTypeLike
 
 from .activations import Activation
 from .groups import Groups
-from .spec import FLOATS, Epilogue, MatmulSpec, Output, Parts, Problem, unstack
+from .quantized import Quantized
+from .spec import FLOATS, Epilogue, MatmulSpec, Output, Parts, Problem, Reduction, unstack
 
 type Tiles = Sequence[Array]
 
 
-def _activate(activation: Activation, preact: Tiles, mask: Tiles = ()) -> dict[str, Tiles]:
+def _plus(tiles: Tiles, addends: Tiles) -> Tiles:
+    return [x + y for x, y in zip(tiles, addends, strict=True)] if addends else tiles
+
+
+def _activate(
+    activation: Activation, product: Tiles, mask: Tiles = (), addend: Tiles = ()
+) -> dict[str, Tiles]:
+    preact = _plus(product, addend)
     return {"hidden": [activation.hidden(preact, *mask)], "preact": preact}
 
 
@@ -32,6 +40,7 @@ def gate_up(
     *,
     bias: Parts = (),
     mask: Array | None = None,
+    addend: Parts = (),
     keep_preact: bool = False,
     groups: Groups | None = None,
 ) -> Problem:
@@ -43,10 +52,11 @@ def gate_up(
         activation: applied to `x @ wi + bias` in f32.
         bias: `wi` without D.
         mask: `[T, F]`, multiplies the hidden value.
-        keep_preact: whether to write `x @ wi + bias` too.
+        addend: is added to the pre-activations, and is stored as they are.
+        keep_preact: whether to write `x @ wi + bias + addend` too.
         groups: of the tokens.
     """
-    aux = {} if mask is None else {"mask": (mask,)}
+    aux = _present(mask=mask, addend=addend)
     outputs = (Output("hidden"), Output("preact", like="b"))[: 1 + keep_preact]
     spec = MatmulSpec(
         name="shardmap_gate_up",
@@ -66,8 +76,14 @@ def hidden(preact: Parts, activation: Activation, mask: Array | None = None) -> 
 
 
 def _differentiate(
-    activation: Activation, dhidden: Tiles, preact: Tiles, mask: Tiles = (), weights: Tiles = ()
+    activation: Activation,
+    product: Tiles,
+    preact: Tiles,
+    mask: Tiles = (),
+    addend: Tiles = (),
+    weights: Tiles = (),
 ) -> dict[str, Tiles]:
+    dhidden = _plus(product, addend)
     if not weights:
         dpreact, hidden = activation.backward(dhidden[0], preact, *mask)
         return {"dpreact": dpreact, "hidden": [hidden]}
@@ -82,6 +98,7 @@ def gate_up_grad(
     activation: Activation,
     *,
     mask: Array | None = None,
+    addend: Array | None = None,
     with_hidden: bool = True,
     groups: Groups | None = None,
     weights: Array | None = None,
@@ -94,12 +111,13 @@ def gate_up_grad(
         preact: from `gate_up`.
         activation: as given to `gate_up`.
         mask: as given to `gate_up`.
+        addend: `[T, F]`, is added to `dy @ wo.T`.
         with_hidden: whether to write the hidden value.
         groups: as given to `gate_up`.
         weights: `[T]` in f32, by which grouped rows of `hidden @ wo` were multiplied. The hidden
             value is written times these, and their gradient is a last output.
     """
-    aux = {"preact": preact} | ({} if mask is None else {"mask": (mask,)})
+    aux = _present(preact=preact, mask=mask, addend=addend)
     outputs = (Output("dpreact", like="preact", in_place=True), Output("hidden"))[: 1 + with_hidden]
     rows = {} if weights is None else {"weights": weights}
     epilogue = Epilogue(
@@ -107,7 +125,7 @@ def gate_up_grad(
         activation=activation,
         inputs=tuple(aux),
         row_inputs=tuple(rows),
-        outputs=outputs + (Output("dweights", row_sum=True),) * len(rows),
+        outputs=outputs + (Output("dweights", reduction=Reduction("sum")),) * len(rows),
     )
     spec = MatmulSpec(
         name="shardmap_gate_up_grad",
@@ -121,9 +139,7 @@ def gate_up_grad(
 
 
 def _accumulate(_: None, product: Tiles, accumulator: Tiles = ()) -> dict[str, Tiles]:
-    if not accumulator:
-        return {"out": product}
-    return {"out": [new + old for new, old in zip(product, accumulator, strict=True)]}
+    return {"out": _plus(product, accumulator)}
 
 
 def matmul(
@@ -144,7 +160,7 @@ def matmul(
     `bias` has the shape of N, and `accumulator` that of the output, which may take its place.
     `groups` divides the first axis of `a`. The other arguments are as in `MatmulSpec`.
     """
-    aux = {} if accumulator is None else {"accumulator": (accumulator,)}
+    aux = _present(accumulator=accumulator)
     output = Output("out", like="accumulator", in_place=True) if aux else Output("out", like="b")
     spec = MatmulSpec(
         name="shardmap_matmul",
@@ -160,6 +176,11 @@ def matmul(
     return _checked(problem.in_groups(groups))
 
 
+def _present(**inputs: Parts | Array | None) -> dict[str, Parts]:
+    parts = {name: tuple(jax.tree.leaves(value)) for name, value in inputs.items()}
+    return {name: arrays for name, arrays in parts.items() if arrays}
+
+
 def _gate(activation: Activation) -> str:
     return "gate_up" if activation.parts == 2 else "up"
 
@@ -167,8 +188,9 @@ def _gate(activation: Activation) -> str:
 def _checked(problem: Problem) -> Problem:
     """A kernel would read past the end of an operand that does not fit the others."""
     spec, (m, k, n), b = problem.spec, problem.dims, problem.b[0]
-    both = f"a is {jax.typeof(problem.a)} and b is {jax.typeof(b)}"
-    if problem.dtype != b.dtype or not {b.dtype, spec.out_dtype} <= set(FLOATS):
+    both = f"a is {problem.dtype}{list(problem.a.shape)} and b is {b.dtype}{list(b.shape)}"
+    floats = {x.dtype for x in (problem.a, b) if not isinstance(x, Quantized)}
+    if len(floats) > 1 or not floats | {spec.out_dtype} <= set(FLOATS):
         raise TypeError(f"{both}. Use one of bfloat16, float16 and float32 for both.")
     count: tuple[int, ...] = (problem.groups.number,) if problem.groups else ()
     of_b, of_out = count * problem.by_rows, count * problem.by_contraction

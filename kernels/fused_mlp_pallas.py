@@ -24,7 +24,7 @@ from .interpret import jax_private
 from .mosaic import hopper, hopper_tiles, tpu, tpu_tiles
 from .mosaic.hopper_tiles import CHUNK_ROWS, CONSUMERS, GpuTiles
 from .mosaic.tpu_tiles import TpuTiles
-from .portable import FOR_GPU, FOR_TPU, run_epilogue
+from .portable import FOR_GPU, FOR_TPU, reduce_tile, run_epilogue
 from .spec import Problem, Sizes, round_up
 
 type Ref = Any
@@ -51,7 +51,7 @@ def hopper_kernel(loop: hopper.MainLoop) -> None:
     def consume() -> None:
         plgpu.set_max_registers(_CONSUMER_REGISTERS, action="increase")
         team, share = lax.rem(warpgroup, teams), lax.div(warpgroup, teams)
-        acc_types = [plgpu.ACC((tiles.rows, tiles.n), jnp.float32)] * problem.accumulators
+        acc_type = plgpu.ACC((tiles.rows, tiles.n), hopper.accumulator_type(problem))
 
         # Teams take turns only where every tile has as many steps.
         skipped = team * pl.cdiv(problem.sizes.k, tiles.k)
@@ -62,21 +62,27 @@ def hopper_kernel(loop: hopper.MainLoop) -> None:
             tile = loop.scheduler.tile(turn)
             tile = tile._replace(row=tile.row + share * tiles.rows)
             loop.prefetch_aux(warpgroup, tile)
-            multiply = functools.partial(loop.multiply, turn, first, tile.k_steps, share)
-            epilogue(tile, pl.run_scoped(multiply, *acc_types))
+            if hopper_tiles.promotes(problem):
+                epilogue(tile, loop.multiply_and_promote(turn, first, tile, share))
+            else:
+                multiply = functools.partial(loop.multiply, turn, first, tile.k_steps, share)
+                epilogue(tile, pl.run_scoped(multiply, *[acc_type] * problem.accumulators))
             return first + teams * tile.k_steps
 
         plgpu.wait_smem_to_gmem(0)
 
-    def epilogue(tile: hopper.Tile, accumulators: Sequence[Array]) -> None:
+    def epilogue(tile: hopper.Tile, accumulators: Sequence[Sequence[Array]]) -> None:
         """A chunk at a time, which bounds its registers and shared memory."""
         corners, width = loop.chunks(), hopper_tiles.chunk_columns(problem)
         chunks = [tile._replace(row=tile.row + i, column=tile.column + j) for i, j in corners]
         outputs = len(problem.out_types)
         for number, ((i, j), chunk) in enumerate(zip(corners, chunks, strict=True)):
             if j == 0:
-                row_inputs, row_sum = loop.load_rows(chunk), None
-            values = [acc[i : i + CHUNK_ROWS, j : j + width] for acc in accumulators]
+                row_inputs, pieces = loop.load_rows(chunk), dict[int, Array]()
+            values = [acc[i // CHUNK_ROWS][:, j : j + width] for acc in accumulators]
+            if problem.is_scaled and not problem.spec.tile_size:
+                scales = (loop.load_scale(part, chunk, 0, width) for part in range(len(values)))
+                values = [v.astype(jnp.float32) * s for v, s in zip(values, scales, strict=True)]
             if problem.bias:
                 values = [v + loop.load_bias(part, chunk) for part, v in enumerate(values)]
             aux_inputs = loop.load_aux(warpgroup)
@@ -84,10 +90,13 @@ def hopper_kernel(loop: hopper.MainLoop) -> None:
                 loop.prefetch_aux(warpgroup, chunks[number + 1])
             results = run_epilogue(FOR_GPU, problem.spec, values, aux_inputs + row_inputs)
             loop.store(warpgroup, number, chunk, results[:outputs])
-            for (terms,) in results[outputs:]:
-                row_sum = terms.sum(1) if row_sum is None else row_sum + terms.sum(1)
-                if j + width == tiles.n:
-                    loop.store_row_sum(chunk, row_sum)
+            reduced = zip(problem.reductions, jax.tree.leaves(results[outputs:]), strict=True)
+            for (how, place), terms in reduced:
+                piece = reduce_tile(how, terms, pieces.get(place) if how.axis else None)
+                if how.axis:
+                    pieces[place] = piece
+                if not how.axis or j + width == tiles.n:
+                    loop.store_piece(chunk, how.axis, place, piece)
 
     lax.cond(warpgroup == CONSUMERS, produce, consume)
 
@@ -104,11 +113,13 @@ def tpu_kernel(
     outputs = len(loop.problem.out_types)
 
     def finish() -> None:
-        multiply = loop.multiplier(vmem, last=True)
+        multiply, pieces = loop.multiplier(vmem, last=True), dict[int, Array]()
         for rows in loop.sub_tiles():
             values = multiply(rows)
             if acc_vmem is not None:
                 values = [v + acc_vmem[part, rows] for part, v in enumerate(values)]
+            if vmem.is_scaled and not vmem.spec.tile_size:
+                values = [v * loop.scale(vmem, part, rows, 0) for part, v in enumerate(values)]
             if vmem.by_contraction:  # An empty group's one step multiplies another's rows.
                 values = [jnp.where(place.is_empty, 0, v) for v in values]
             if vmem.bias:
@@ -116,8 +127,15 @@ def tpu_kernel(
             aux_inputs = [loop.out.load(refs, rows) for refs in vmem.aux_inputs]
             aux_inputs += [[jnp.broadcast_to(r[rows], values[0].shape)] for r in vmem.row_inputs]
             results = run_epilogue(FOR_TPU, vmem.spec, values, aux_inputs)
-            for (ref,), (terms,) in zip(out_vmem[outputs:], results[outputs:], strict=True):
-                ref[rows] = loop.sum_columns(terms, place)
+            reduced = zip(loop.problem.reductions, jax.tree.leaves(results[outputs:]), strict=True)
+            for (how, number), terms in reduced:
+                terms, at = loop.inside_columns(terms, place), slice(number, number + 1)
+                if how.axis:
+                    out_vmem[outputs][0][rows, at] = reduce_tile(how, terms, None, keepdims=True)
+                    continue
+                pieces[number] = reduce_tile(how, terms, pieces.get(number), keepdims=True)
+                if rows.stop == loop.tiles.m:
+                    out_vmem[-1][0][at] = pieces[number]
             for refs, tiles in zip(out_vmem[:outputs], results, strict=False):
                 for (ref, index), tile in zip(loop.out.places(refs, rows), tiles, strict=True):
                     ref[index] = tile
@@ -176,6 +194,7 @@ class HopperBackend(PallasBackend):
 
     tiles_type = GpuTiles
     usual_chip = CHIPS["h100"]
+    reads_k_major = True
 
     detect_races: bool = False
 
@@ -188,11 +207,15 @@ class HopperBackend(PallasBackend):
                 "cannot compute in float32: Hopper's wgmma has no true f32. Pass "
                 "dtype=jnp.bfloat16 or jnp.float16, or use backend='auto' or 'xla'."
             )
+        if problem.spec.tile_size % 128:
+            return "scales K in multiples of 128. Use such a tile_size, or another backend."
         return super().unsupported(problem)
 
     def padded_sizes(self, problem: Problem) -> Sizes:
-        """TMA's swizzle moves whole atoms of 8 rows by 64 columns."""
+        """TMA's swizzle moves whole atoms of 8 rows by 128 bytes."""
         spec, (m, k, n) = problem.spec, problem.sizes
+        if problem.is_scaled:
+            return Sizes(round_up(m, 8), round_up(max(k, 1), 128), round_up(n, 64))
         k_is_rows = spec.transpose_a and not spec.transpose_b
         return Sizes(
             round_up(m, 64 if spec.transpose_a else 8),
@@ -230,11 +253,13 @@ class HopperBackend(PallasBackend):
             compiler_params=plgpu.CompilerParams(approx_math=True),
             interpret=jax_private.gpu_interpreter(self.detect_races) if self.interpret else None,
         )
-        # Bias is the one operand read without TMA, so a ragged tile must stay inside it.
-        bias = tuple(jnp.pad(b.ravel(), (0, -problem.sizes.n % tiles.n)) for b in problem.bias)
+        # These are read without TMA, so a ragged tile must stay inside them.
+        (m, _, n), bias = problem.sizes, tuple(b.ravel() for b in problem.bias)
+        bias, b_scales = _lengthened((bias, problem.b_scales), -n % tiles.n)
+        a_scale = _lengthened(problem.a_scale, -m % tiles.cover)
         return launch_in_place(
             lambda operands, out_type: kernel(out_type=out_type)(operands),
-            dataclasses.replace(problem, bias=bias),
+            dataclasses.replace(problem, bias=bias, a_scale=a_scale, b_scales=b_scales),
             tiles,
         )
 
@@ -248,6 +273,11 @@ class TpuBackend(PallasBackend):
 
     def runs_on(self, device: Device) -> bool:
         return device.platform == "tpu"
+
+    def unsupported(self, problem: Problem) -> str | None:
+        if problem.spec.tile_size not in (0, 128):
+            return "scales K in blocks of 128. Use that tile_size, or another backend."
+        return super().unsupported(problem)
 
     def reads_stacked(self, problem: Problem) -> bool:
         return tpu_tiles.is_stacked(problem)
@@ -270,12 +300,14 @@ class TpuBackend(PallasBackend):
             bias=tuple(jnp.expand_dims(bias, int(problem.by_rows)) for bias in problem.bias),
             row_inputs=tuple(x[:, None] for x in problem.row_inputs),
             groups=None,
+            a_scale=jax.tree.map(lambda x: loop.by_step(x).swapaxes(1, 2), problem.a_scale),
+            b_scales=tuple(map(loop.by_step, problem.b_scales)),
         )
-        operands, count = loop.each_operand(tpu.Block.arrange, problem), len(loop.problem.out_types)
+        operands = loop.each_operand(tpu.Block.arrange, problem)
         types = launched_types(loop.problem, tiles)
         out_types = jax.tree.map(
             lambda x: x.update(manual_axis_type=jax.sharding.ManualAxisType()),
-            jax.eval_shape(lambda outs: loop.each_output(tpu.Block.arrange, outs), types),
+            jax.eval_shape(loop.arranged, types),
         )
         aliases: dict[int, int] = {}
         # The interpreter pads an aliased array to whole blocks, and forgets to cut it back.
@@ -311,8 +343,11 @@ class TpuBackend(PallasBackend):
             name=problem.spec.name,
             interpret=pltpu.InterpretParams() if self.interpret else False,
         )(*tables, operands)
-        matrices = jax.tree.map(loop.out.arrange, results[:count])
-        return matrices + jax.tree.map(lambda sums: sums[..., 0], results[count:])
+        return loop.arranged(results, back=True)
+
+
+def _lengthened[T](arrays: T, more: int) -> T:
+    return jax.tree.map(lambda x: jnp.pad(x, [(0, 0)] * (x.ndim - 1) + [(0, more)]), arrays)
 
 
 def _numbered(tree: Any) -> Any:

@@ -1,6 +1,6 @@
 """The Triton kernel: one tiled GEMM, whose epilogue makes it `matmul` or a gate/up kernel.
 
-It calls only `tl.sum` and builtins, since the interpreter cannot call Triton's other helpers.
+Of Triton's helpers it calls only `tl.sum` and `tl.max`, since the interpreter can call no other.
 """
 
 import triton
@@ -14,6 +14,7 @@ def shardmap_gemm(
     out_1: tl.tensor,
     out_2: tl.tensor,
     out_3: tl.tensor,
+    out_4: tl.tensor,
     M: tl.constexpr,
     K: tl.constexpr,
     N: tl.constexpr,
@@ -22,7 +23,13 @@ def shardmap_gemm(
     AUX_INPUTS: tl.constexpr,
     OUTPUTS: tl.constexpr,
     ROW_INPUTS: tl.constexpr,
-    ROW_SUMS: tl.constexpr,
+    REDUCTIONS: tl.constexpr,
+    SCALES: tl.constexpr,
+    SCALE_K: tl.constexpr,
+    SCALE_N: tl.constexpr,
+    IN_STEPS: tl.constexpr,
+    SUM: tl.constexpr,
+    BY_DEPTH: tl.constexpr,
     TABLES: tl.constexpr,
     GROUPS: tl.constexpr,
     BLOCK: tl.constexpr,
@@ -41,10 +48,15 @@ def shardmap_gemm(
     """`OUTPUTS = EPILOGUE(a @ B + BIAS, AUX_INPUTS)`, where `a` is the first of `inputs`.
 
     The other four list their parts. A part is its array's place among the pointers, its first
-    column in that array, the array's row stride, and its stride between groups. ROW_INPUTS,
-    ROW_SUMS and TABLES, the two arrays of a `Groups`, list places alone. An output may be one of
-    `inputs`, and those of `out_0` to `out_3` that are not needed are None. With fewer PROGRAMS than
-    tiles, each program walks several.
+    column in that array, the array's row stride, and its stride between groups. ROW_INPUTS, SCALES
+    (those of `a`, then of each B) and TABLES, the two arrays of a `Groups`, list places alone. Each
+    of REDUCTIONS is a place, a number in that array, an axis, and whether it is a sum.
+
+    SCALE_K of K share a scale, or with 0 all of it, and so do SCALE_N columns. The tensor cores sum
+    in the type SUM. With IN_STEPS, each step's product is scaled and added in f32.
+
+    An output may be one of `inputs`, and those of `out_0` to `out_4` that are not needed are None.
+    With fewer PROGRAMS than tiles, each program walks several.
     """
     ptrs = inputs
     if out_0 is not None:
@@ -55,9 +67,10 @@ def shardmap_gemm(
         ptrs += (out_2,)
     if out_3 is not None:
         ptrs += (out_3,)
+    if out_4 is not None:
+        ptrs += (out_4,)
     ROWS: tl.constexpr = (M + TILE_M - 1) // TILE_M
     COLUMNS: tl.constexpr = (N + TILE_N - 1) // TILE_N
-    GATED: tl.constexpr = len(B) == 2
     HALVES: tl.constexpr = 2 if len(B) == 1 and len(AUX_INPUTS) > 0 and TILE_N >= 64 else 1
     WIDTH: tl.constexpr = TILE_N // HALVES
     A_ROW: tl.constexpr = 1 if TRANSPOSE_A else K
@@ -65,8 +78,10 @@ def shardmap_gemm(
     B_DEPTH: tl.constexpr = 1 if TRANSPOSE_B else B[0][2]
     B_COLUMN: tl.constexpr = B[0][2] if TRANSPOSE_B else 1
 
-    BY_ROWS: tl.constexpr = GROUPS > 0 and not TRANSPOSE_A
-    BY_DEPTH: tl.constexpr = GROUPS > 0 and TRANSPOSE_A
+    BY_ROWS: tl.constexpr = GROUPS > 0 and not BY_DEPTH
+    SCALE_BLOCKS: tl.constexpr = (K + SCALE_K - 1) // SCALE_K if SCALE_K > 0 else 1
+    # Hopper keeps about 14 bits of a sum of fp8 products. This moves it to f32 after each step.
+    PROMOTE: tl.constexpr = TILE_K if len(SCALES) > 0 and tl.float32 == SUM else None
     used_rows = ROWS
     if BY_ROWS:
         used_rows = tl.load(ptrs[TABLES[0]] + GROUPS) // TILE_M
@@ -94,7 +109,9 @@ def shardmap_gemm(
         in_rows = (rows < M) | (M % TILE_M == 0)
         in_columns = (columns < N) | (N % TILE_N == 0)
 
-        gate = tl.full((TILE_M, TILE_N), 0, tl.float32)
+        of_group = group * (SCALE_BLOCKS * N) if BY_ROWS else 0
+        scale_columns = columns if SCALE_N % TILE_N != 0 else first_column
+        gate = tl.full((TILE_M, TILE_N), 0, tl.float32 if IN_STEPS else SUM)
         up = gate
         for start in range(first_depth, last_depth, TILE_K):
             depths = (start + tl.arange(0, TILE_K)).to(OFFSET)
@@ -102,14 +119,27 @@ def shardmap_gemm(
             a_ptrs = ptrs[0] + rows * A_ROW + depths[None, :] * A_DEPTH
             a = tl.load(a_ptrs, in_rows & in_depth[None, :], 0.0)
             b_offsets = group * B[0][3] + depths[:, None] * B_DEPTH + columns * B_COLUMN
-            in_b = in_depth[:, None] & in_columns
-            b = tl.load(ptrs[B[0][0]] + b_offsets, in_b, 0.0)
-            gate = tl.dot(a, b, gate, input_precision=PRECISION)
-            if GATED:
-                b = tl.load(ptrs[B[1][0]] + (b_offsets + B[1][1]), in_b, 0.0)
-                up = tl.dot(a, b, up, input_precision=PRECISION)
+            sums = ()
+            for i in tl.static_range(len(B)):
+                b_ptrs = ptrs[B[i][0]] + (b_offsets + B[i][1])
+                b, total = tl.load(b_ptrs, in_depth[:, None] & in_columns, 0.0), (gate, up)[i]
+                if IN_STEPS:
+                    term = tl.dot(a, b, out_dtype=SUM).to(tl.float32)
+                    if SCALE_K > 0:
+                        block = start // SCALE_K
+                        of_a = tl.load(ptrs[SCALES[0]] + (block * M + rows), in_rows, 0.0)
+                        of_b = ptrs[SCALES[i + 1]] + (of_group + block * N + scale_columns)
+                        term *= of_a * tl.load(of_b, scale_columns < N, 0.0)
+                    sums += (total + term,)
+                else:
+                    sums += (
+                        tl.dot(
+                            a, b, total, PRECISION, max_num_imprecise_acc=PROMOTE, out_dtype=SUM
+                        ),
+                    )
+            gate, up = sums[0], sums[len(B) - 1]
 
-        row_sum = tl.full((TILE_M, 1), 0, tl.float32)
+        pieces = ()
         # The epilogue can take the tile in two halves, which halves the registers that it needs.
         for half in tl.static_range(HALVES):
             accumulators = (gate, up)
@@ -122,7 +152,10 @@ def shardmap_gemm(
 
             tiles = ()
             for i in tl.static_range(len(B)):
-                value = accumulators[i]
+                value = accumulators[i].to(tl.float32)
+                if len(SCALES) > 0 and SCALE_K == 0:
+                    of_rows = tl.load(ptrs[SCALES[0]] + rows, in_rows, 0.0)
+                    value *= of_rows * tl.load(ptrs[SCALES[i + 1]] + (of_group + at), in_width, 0.0)
                 if len(BIAS) > 0:
                     shift = group * BIAS[i][3] + BIAS[i][1]
                     value += tl.load(ptrs[BIAS[i][0]] + (at + shift), in_width, 0.0)
@@ -133,12 +166,25 @@ def shardmap_gemm(
             for i in tl.static_range(len(ROW_INPUTS)):
                 tiles += (tl.load(ptrs[ROW_INPUTS[i]] + rows),)
             results = EPILOGUE(tiles)
-            if len(ROW_SUMS) > 0:
-                row_sum += tl.sum(tl.where(valid, results[len(OUTPUTS)], 0.0), 1, keep_dims=True)
+            earlier, pieces = pieces, ()
+            for i in tl.static_range(len(REDUCTIONS)):
+                terms = tl.where(valid, results[len(OUTPUTS) + i], 0.0)
+                if REDUCTIONS[i][2] == 0:
+                    piece = tl.max(terms, 0, keep_dims=True)
+                    number = REDUCTIONS[i][1] * ROWS + first_row + inside % height
+                    tl.store(ptrs[REDUCTIONS[i][0]] + (number * (COLUMNS * TILE_N) + at), piece)
+                elif REDUCTIONS[i][3]:
+                    piece = tl.sum(terms, 1, keep_dims=True) + (earlier[i] if half > 0 else 0.0)
+                else:
+                    piece = tl.max(terms, 1, keep_dims=True)
+                    piece = tl.maximum(piece, earlier[i]) if half > 0 else piece
+                pieces += (piece,)
             if IN_PLACE:
                 tl.debug_barrier()  # The thread that writes an element may not be its reader.
             for i in tl.static_range(len(OUTPUTS)):
                 offsets = group * OUTPUTS[i][3] + rows * OUTPUTS[i][2] + at + OUTPUTS[i][1]
                 tl.store(ptrs[OUTPUTS[i][0]] + offsets, results[i], valid)
-        if len(ROW_SUMS) > 0:
-            tl.store(ptrs[ROW_SUMS[0]] + (first_column // TILE_N * M + rows), row_sum)
+        for i in tl.static_range(len(REDUCTIONS)):
+            if REDUCTIONS[i][2] == 1:
+                column = REDUCTIONS[i][1] * COLUMNS + first_column // TILE_N
+                tl.store(ptrs[REDUCTIONS[i][0]] + (column * (ROWS * TILE_M) + rows), pieces[i])

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.extend import core
 
-from .spec import MatmulSpec
+from .spec import MatmulSpec, Reduction
 
 type Rewrites = Mapping[str, Callable[..., Array]]  # By primitive name.
 
@@ -62,16 +62,23 @@ def run_epilogue(
 ) -> list[Sequence[Array]]:
     """The epilogue on one tile, with nested calls inlined and `rewrites` applied.
 
-    A row sum is left to the kernel, and stays a tile in f32.
+    A reduction is left to the kernel, and its terms stay a tile in f32.
     """
     args = accumulators, jax.tree.map(lambda tile: tile.astype(jnp.float32), aux_inputs)
     traced, shapes = jax.make_jaxpr(spec.epilogue.__call__, return_shape=True)(*args)
     flat = _replay(rewrites, traced, jax.tree.leaves(args))
     results = jax.tree.unflatten(jax.tree.structure(shapes), flat)
     return [
-        tiles if output.row_sum else [tile.astype(spec.out_dtype) for tile in tiles]
+        tiles if output.reduction else [tile.astype(spec.out_dtype) for tile in tiles]
         for output, tiles in zip(spec.epilogue.outputs, results, strict=True)
     ]
+
+
+def reduce_tile(how: Reduction, terms: Array, earlier: Array | None, **keepdims: bool) -> Array:
+    """One tile's piece of a reduction, joined to an earlier one."""
+    reduce, join = (jnp.sum, jnp.add) if how.kind == "sum" else (jnp.max, jnp.maximum)
+    piece = reduce(terms, how.axis, **keepdims)  # type: ignore[arg-type]
+    return piece if earlier is None else join(earlier, piece)
 
 
 def _replay(rewrites: Rewrites, traced: Any, args: Sequence[Array]) -> list[Array]:

@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
 import jax
@@ -11,11 +11,28 @@ from jax import Array, lax
 
 from .activations import Activation
 from .groups import Groups
+from .quantized import INT8, INT32_DEPTH, Quantized, expand, magnitude, scale_shape
 
 FLOATS = (jnp.dtype(jnp.bfloat16), jnp.dtype(jnp.float16), jnp.dtype(jnp.float32))
 
 # One array, or the gate's and the up's as they are stored: a pair, or one `[rows, 2, columns]`.
 type Parts = tuple[Array, ...]
+
+
+class Reduction(NamedTuple):
+    """A sum over each row, to `[M]`, or the largest magnitudes along `axis`. Either is in f32.
+
+    Those are of the stored output of the same name, with one for every `span` values or, with 0,
+    for all. They keep both dimensions.
+    """
+
+    kind: Literal["sum", "max"]
+    axis: int = 1
+    span: int = 0
+
+    @property
+    def blocks(self) -> tuple[int, int]:
+        return (1, self.span) if self.axis else (self.span, 1)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -26,13 +43,17 @@ class Output:
         name: its key in what the epilogue's function returns.
         like: `"b"` or an input's name, if it has parts stored as that has. None for `[M, N]`.
         in_place: whether it may overwrite the input that it is `like`.
-        row_sum: whether it is summed over N, to `[M]` in f32. Such an output comes last.
+        reduction: if it is reduced. Such outputs come last, and maxima last of all.
     """
 
     name: str
     like: str | None = None
     in_place: bool = False
-    row_sum: bool = False
+    reduction: Reduction | None = None
+
+    @property
+    def is_maxima(self) -> bool:
+        return self.reduction is not None and self.reduction.kind == "max"
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -59,7 +80,10 @@ class Epilogue:
     ) -> list[Sequence[Array]]:
         named = dict(zip(self.inputs + self.row_inputs, aux_inputs, strict=True))
         results = self.function(self.activation, accumulators, **named)
-        return [results[output.name] for output in self.outputs]
+        return [
+            list(map(magnitude, results[output.name])) if output.is_maxima else results[output.name]
+            for output in self.outputs
+        ]
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -78,6 +102,8 @@ class MatmulSpec:
         paired: this is the gate's or the up's half of a plain matmul that may be tuned as one.
         grouped: what `Problem.groups` divides. With `"rows"`, `b` and the bias have a leading axis
             for the groups. With `"contraction"`, the outputs and `aux_inputs` have.
+        tile_size: in 8 bits, how much of K shares a scale. 0 is all of it.
+        columns_a_scale: how many consecutive columns are known to have equal scales.
     """
 
     name: str
@@ -90,6 +116,8 @@ class MatmulSpec:
     precision: lax.PrecisionLike = None
     paired: bool = False
     grouped: Literal["rows", "contraction"] | None = None
+    tile_size: int = 0
+    columns_a_scale: int = 1
 
 
 class Sizes(NamedTuple):
@@ -107,6 +135,9 @@ class Problem:
 
     `bias` is `b` without K. Each of `aux_inputs` has a value for every element of the product.
     Each of `row_inputs`, which only grouped rows may have, is `[M]` in f32.
+
+    In 8 bits the operands are matrices with f32 scales: `a_scale` is `[blocks of K, M]`, and
+    each of `b_scales` is `[blocks of K, N]`, after any axis for groups that `b` has.
     """
 
     spec: MatmulSpec = dataclasses.field(metadata={"static": True})
@@ -116,6 +147,8 @@ class Problem:
     aux_inputs: tuple[tuple[Any, ...], ...] = ()
     row_inputs: tuple[Any, ...] = ()
     groups: Groups | None = None
+    a_scale: Any = None
+    b_scales: tuple[Any, ...] = ()
 
     def __str__(self) -> str:
         return f"{self.spec.operation} {'x'.join(map(str, self.sizes))}"
@@ -130,6 +163,15 @@ class Problem:
     @property
     def dtype(self) -> jnp.dtype:
         return self.a.dtype
+
+    @property
+    def is_scaled(self) -> bool:
+        return bool(self.b_scales)
+
+    @property
+    def sums_in_steps(self) -> bool:
+        """Whether the 8-bit product must be summed in f32 from products over stretches of K."""
+        return bool(self.spec.tile_size) or (self.dtype == INT8 and self.sizes.k > INT32_DEPTH)
 
     @property
     def is_fused(self) -> bool:
@@ -148,7 +190,8 @@ class Problem:
     @property
     def block(self) -> int:
         """Every group starts at a multiple of this many rows. 0 if there are no groups."""
-        return self.a.shape[0] // self.groups.of_block.shape[0] if self.groups else 0
+        rows = self.sizes.k if self.by_contraction else self.sizes.m
+        return rows // self.groups.of_block.shape[0] if self.groups else 0
 
     @property
     def dims(self) -> tuple[tuple[int, ...], tuple[int, ...], tuple[int, ...]]:
@@ -180,7 +223,7 @@ class Problem:
 
     @property
     def out_types(self) -> tuple[tuple[jax.ShapeDtypeStruct, ...], ...]:
-        """Of every output but a row sum."""
+        """Of every output that is not reduced."""
         (m, _, n), epilogue = self.dims, self.spec.epilogue
         m = (self.groups.number, *m) if self.groups and self.by_contraction else m
         shapes: dict[str | None, list[tuple[int, ...]]] = {
@@ -192,13 +235,25 @@ class Problem:
         return tuple(
             tuple(jax.ShapeDtypeStruct(shape, self.spec.out_dtype) for shape in shapes[output.like])
             for output in epilogue.outputs
-            if not output.row_sum
+            if not output.reduction
         )
 
-    def all_out_types(self, *pieces: int) -> tuple[tuple[jax.ShapeDtypeStruct, ...], ...]:
-        """With any row sum too, which a kernel writes in `pieces`, one for each column of tiles."""
-        sums = ((jax.ShapeDtypeStruct((*pieces, self.sizes.m), jnp.float32),),)
-        return self.out_types + sums * self.spec.epilogue.outputs[-1].row_sum
+    def all_out_types(self) -> tuple[tuple[jax.ShapeDtypeStruct, ...], ...]:
+        (m, _, n), outputs, types = self.sizes, self.spec.epilogue.outputs, self.out_types
+        parts = {output.name: len(own) for output, own in zip(outputs, types, strict=False)}
+
+        def reduced(name: str, how: Reduction) -> tuple[jax.ShapeDtypeStruct, ...]:
+            shape = scale_shape((m, n), how.blocks) if how.kind == "max" else (m,)
+            return (jax.ShapeDtypeStruct(shape, jnp.float32),) * parts.get(name, 1)
+
+        return types + tuple(reduced(out.name, out.reduction) for out in outputs if out.reduction)
+
+    @property
+    def reductions(self) -> list[tuple[Reduction, int]]:
+        """That of each part of each reduced output, and its number among those along its axis."""
+        pairs = zip(self.spec.epilogue.outputs, self.all_out_types(), strict=True)
+        found = [output.reduction for output, parts in pairs for _ in parts if output.reduction]
+        return [(how, sum(r.axis == how.axis for r in found[:i])) for i, how in enumerate(found)]
 
     @property
     def input_output_aliases(self) -> dict[int, int]:
@@ -223,11 +278,49 @@ class Problem:
         )
         return dataclasses.replace(grouped, groups=groups)
 
+    def scaled(self, a: Quantized, b: Sequence[Quantized]) -> "Problem":
+        """With these matrices as operands. Any two that have blocks along K must have the same."""
+        spec, (m, _, n), lead = self.spec, self.sizes, self.b[0].shape[: self.by_rows]
+
+        def k_first(x: Quantized, is_first: bool) -> tuple[Array, tuple[int, ...]]:
+            *rest, rows, columns = x.blocks
+            if is_first:
+                return x.scale, x.blocks
+            return x.scale.swapaxes(-1, -2), (*rest, columns, rows)
+
+        scales = [k_first(a, spec.transpose_a), *(k_first(x, not spec.transpose_b) for x in b)]
+        count, tile_size = max((scale.shape[-2], blocks[-2]) for scale, blocks in scales)
+        shapes = [(count, m), *[(*lead, count, n)] * len(b)]
+        a_scale, *b_scales = (
+            jnp.broadcast_to(expand(scale, (*blocks[:-2], 1, blocks[-1]), shape), shape)
+            for (scale, blocks), shape in zip(scales, shapes, strict=True)
+        )
+        return dataclasses.replace(
+            self.with_spec(
+                operation=spec.operation + "_block" * (count > 1),
+                tile_size=tile_size * (count > 1),
+                columns_a_scale=math.gcd(*(blocks[-1] for _, blocks in scales[1:]), 256),
+            ),
+            a=a.qvalue,
+            b=tuple(x.qvalue for x in b),
+            a_scale=a_scale,
+            b_scales=tuple(b_scales),
+        )
+
+    def k_major(self) -> "Problem":
+        """Matrices with K last in both, which is all that a GPU's 8-bit instructions read."""
+        a = self.a.T if self.spec.transpose_a else self.a
+        b = self.b if self.spec.transpose_b else tuple(x.swapaxes(-1, -2) for x in self.b)
+        return dataclasses.replace(self.with_spec(transpose_a=False, transpose_b=True), a=a, b=b)
+
+    def with_outputs(self, outputs: Iterable[Output]) -> "Problem":
+        epilogue = dataclasses.replace(self.spec.epilogue, outputs=tuple(outputs))
+        return self.with_spec(epilogue=epilogue)
+
     def out_of_place(self) -> "Problem":
         """The same, overwriting nothing."""
-        epilogue = self.spec.epilogue
-        outputs = tuple(dataclasses.replace(out, in_place=False) for out in epilogue.outputs)
-        return self.with_spec(epilogue=dataclasses.replace(epilogue, outputs=outputs))
+        outputs = self.spec.epilogue.outputs
+        return self.with_outputs(dataclasses.replace(out, in_place=False) for out in outputs)
 
 
 def unstack(parts: Parts) -> list[Array]:

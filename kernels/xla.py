@@ -10,8 +10,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from .backend import Backend, Outputs
+from .backend import Backend, Outputs, with_maxima_after
 from .groups import Groups
+from .quantized import INT8, INT32_DEPTH
 from .spec import Parts, Problem, unstack
 from .varying import vary, varying_axes
 
@@ -23,8 +24,11 @@ class XlaBackend(Backend):
     """Leaves layouts, tiling and fusion to XLA. Runs on any device."""
 
     def __call__(self, problem: Problem, tiles: Any = None) -> Outputs:
+        if problem.spec.epilogue.outputs[-1].is_maxima:
+            return with_maxima_after(self, problem)
         # Only a TPU has a grouped matmul. Elsewhere `ragged_dot` gives every row to every group.
-        if problem.groups and getattr(self.device, "platform", None) != "tpu":
+        on_tpu = getattr(self.device, "platform", None) == "tpu"
+        if problem.groups and (problem.spec.tile_size or not on_tpu):
             return self._in_steps(problem, problem.groups)
 
         def widened(parts: Parts) -> list[Array]:
@@ -39,7 +43,7 @@ class XlaBackend(Backend):
             results = [result.astype(problem.spec.out_dtype) for result in results]
             return tuple(results) if len(results) == len(like) else (_stack(results),)
 
-        products = tuple(self._dot(problem, b) for b in problem.b)
+        products = self._products(problem)
         if problem.bias:
             products = tuple(map(functools.partial(_add_bias, problem), products, problem.bias))
         accumulators = widened(products)
@@ -69,23 +73,29 @@ class XlaBackend(Backend):
                 return jnp.where(lax.expand_dims(own, range(1, new.ndim)), new, old)
 
             if problem.by_contraction:
-                a, b = jax.tree.map(lambda x: own_or(window(x)), (problem.a, problem.b[0]))
-                term = self._dot(Problem(plain.spec, a, (b,)).with_spec(out_dtype=_F32), b)
-                return (
-                    (
-                        lax.dynamic_update_index_in_dim(
-                            outs[0][0], outs[0][0][group] + term, group, 0
-                        ),
-                    ),
-                )
-            b, bias = jax.tree.map(lambda x: x[group], (problem.b, problem.bias))
-            a, *rest = jax.tree.map(window, (problem.a, problem.aux_inputs, problem.row_inputs))
+                a, b = jax.tree.map(lambda x: own_or(window(x)), (problem.a, problem.b))
+                scales = problem.a_scale, problem.b_scales
+                if tile := problem.spec.tile_size:
+                    blocks = (start + jnp.arange(0, size, tile, dtype=jnp.int32)) // tile
+                    scales = jax.tree.map(
+                        lambda x: jnp.where(own[::tile, None], x[blocks], 0), scales
+                    )
+                one = Problem(plain.spec, a, b, a_scale=scales[0], b_scales=scales[1])
+                ((total,),), (term,) = outs, self._products(one.with_spec(out_dtype=_F32))
+                return ((lax.dynamic_update_index_in_dim(total, total[group] + term, group, 0),),)
+            b, bias, b_scales = jax.tree.map(
+                lambda x: x[group], (problem.b, problem.bias, problem.b_scales)
+            )
+            a, aux, weights = jax.tree.map(
+                window, (problem.a, problem.aux_inputs, problem.row_inputs)
+            )
+            a_scale = jax.tree.map(lambda x: window(x.T).T, problem.a_scale)
             return jax.tree.map(
                 lambda out, new: lax.dynamic_update_slice_in_dim(
                     out, own_or(new, window(out)), start, 0
                 ),
                 outs,
-                self(Problem(plain.spec, a, b, bias, *rest)),
+                self(Problem(plain.spec, a, b, bias, aux, weights, None, a_scale, b_scales)),
             )
 
         types = problem.all_out_types()
@@ -96,6 +106,11 @@ class XlaBackend(Backend):
             outs = jax.tree.map(lambda x: lax.empty(x.shape, x.dtype), types)
         outs = lax.fori_loop(0, steps.number, step, vary(outs, axes))
         return jax.tree.map(lambda out, like: out.astype(like.dtype), outs, types)
+
+    def _products(self, problem: Problem) -> Parts:
+        if problem.is_scaled:
+            return tuple(map(functools.partial(_scaled_dot, problem), problem.b, problem.b_scales))
+        return tuple(self._dot(problem, b) for b in problem.b)
 
     def _dot(self, problem: Problem, b: Array) -> Array:
         spec, a = problem.spec, problem.a
@@ -119,9 +134,42 @@ class XlaBackend(Backend):
         return dot(a, b, preferred_element_type=jnp.float32)
 
 
+def _scaled_dot(problem: Problem, b: Array, b_scale: Array) -> Array:
+    """Multiplies the 8-bit values, and scales the result, a stretch of K at a time."""
+    spec, depth, groups = problem.spec, problem.sizes.k, problem.groups
+    a_axis, b_axis = int(not spec.transpose_a), spec.transpose_b + problem.by_rows
+    is_integer = problem.dtype == INT8
+    # At the default precision, a GPU would keep an fp8 sum in the tensor core's short accumulator.
+    options: dict[str, Any] = {
+        "preferred_element_type": jnp.int32 if is_integer else jnp.float32,
+        "precision": None if is_integer else lax.Precision.HIGHEST,
+    }
+    size = (spec.tile_size or INT32_DEPTH) if problem.sums_in_steps else depth
+
+    def term(number: Any, length: int = size) -> Array:
+        start, block = number * size, number if spec.tile_size else 0
+        left = lax.dynamic_slice_in_dim(problem.a, start, length, a_axis)
+        right = lax.dynamic_slice_in_dim(b, start, length, b_axis)
+        columns = b_scale[..., block, :]
+        if groups is None:
+            product = lax.dot_general(left, right, (((a_axis,), (b_axis,)), ((), ())), **options)
+        else:
+            ends = (groups.offsets - start).clip(0, length) if a_axis == 0 else groups.offsets
+            piece = dataclasses.replace(problem, a=left, b=(right,))
+            product = _ragged_dot(piece, jnp.diff(ends), left, right, **options)
+        if groups and problem.by_rows:
+            columns = columns[groups.of_block].repeat(problem.block, 0)
+        scale = problem.a_scale[block][:, None] * jnp.atleast_2d(columns)
+        return product.astype(_F32) * jnp.broadcast_to(scale, product.shape)
+
+    last = max(depth - 1, 0) // max(size, 1)
+    total = term(last, depth - last * size)
+    return lax.fori_loop(0, last, lambda i, total: total + term(i), total) if last else total
+
+
 def _ragged_dot(problem: Problem, sizes: Array, a: Array, b: Array, **options: Any) -> Array:
     (m, _, n), (_, k, columns), spec = problem.dims, problem.sizes, problem.spec
-    a, options = lax.collapse(a, 1), options | {"precision": spec.precision}
+    a, options = lax.collapse(a, 1), {"precision": spec.precision} | options
     if problem.by_contraction:
         numbers = lax.RaggedDotDimensionNumbers((([0], [0]), ([], [])), [0], [])
         product = lax.ragged_dot_general(a, lax.collapse(b, 1), sizes, numbers, **options)

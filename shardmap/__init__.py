@@ -14,6 +14,7 @@ from .fsdp_gemm import gemm
 from .fused_mlp import mlp
 from .kernels.interpret.jax_private import keep_nnx_importable as _keep_nnx_importable
 from .planning.plans import Collective, Plan, Product, plan
+from .quantization import Quant, Quantized, quantize
 from .ragged_gemm import grouped_gemm
 from .router import load_balance_loss, route
 from .specs import GemmSpecs, MlpSpecs, MoeSpecs, SpecError
@@ -33,6 +34,8 @@ __all__ = [
     "MoeStats",
     "Plan",
     "Product",
+    "Quant",
+    "Quantized",
     "SpecError",
     "audit",
     "audit_hlo",
@@ -43,6 +46,7 @@ __all__ = [
     "moe",
     "offline_mesh",
     "plan",
+    "quantize",
     "route",
 ]
 

@@ -1,7 +1,7 @@
 """A mixture of experts: `moe`, then its forward and backward passes as one device runs them."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -18,11 +18,14 @@ from .kernels.activations import ActivationLike
 from .kernels.groups import Groups
 from .kernels.spec import Parts
 from .kernels.varying import vary
-from .ops.arguments import rows
-from .ops.call import prepare
+from .ops.arguments import Weight, rows
+from .ops.call import frozen_among, prepare
+from .ops.eight_bits import plain
+from .ops.mlp_arrays import as_pairs, stacked
 from .ops.moe_arrays import MoeArrays
 from .ops.moe_schedule import MoeCall, MoeChunk, MoeSchedule, schedule_moe
-from .ops.options import MoeOptions, Overlap, Save, Transport
+from .ops.options import Indivisible, MoeOptions, Overlap, Save, Transport
+from .ops.recipes import Kind, QuantLike
 from .ops.token_routing import Routing, weighted_sum
 from .specs import MoeSpecs, make_spec
 
@@ -47,8 +50,8 @@ class MoeStats(NamedTuple):
 
 def moe(
     x: ArrayLike,
-    wi: ArrayLike | Sequence[ArrayLike],
-    wo: ArrayLike,
+    wi: Weight | Sequence[Weight],
+    wo: Weight,
     expert_ids: ArrayLike,
     expert_weights: ArrayLike,
     specs: MoeSpecs | None = None,
@@ -69,6 +72,8 @@ def moe(
     overlap: Overlap = "auto",
     save: Save = "preact",
     chunks: int = 1,
+    quant: QuantLike = None,
+    indivisible: Indivisible = "error",
 ) -> Any:
     """Sums, for each token, the MLPs of its k experts, each times its weight.
 
@@ -100,6 +105,8 @@ def moe(
         overlap: unless False, one chunk's tokens travel during another's products.
         save: as for `mlp`.
         chunks: runs each device's tokens in up to this many pieces, which are unrolled.
+        quant: as for `mlp`.
+        indivisible: as for `mlp`.
 
     Returns:
         `[..., D]`, with the layout `specs.x`. With `with_stats`, that and a `MoeStats`.
@@ -120,7 +127,8 @@ def forward(
 ) -> tuple[Array, Array | None, Preacts | None]:
     """Gathers the weights, takes x to its experts, multiplies twice, and brings y home."""
     tokens, on_inputs = schedule.tokens, call.options.weight_inputs
-    wi, wo, bi, bo = _gather_weights(call, local)
+    local = as_pairs(local) if schedule.as_pairs else local
+    wi, wo, bi, bo = _gather_weights(call, local, "y")
     y_type = call.result_type(tokens.x.reduce, call.dtype)
 
     def send(chunk: MoeChunk, local: MoeArrays) -> Any:
@@ -128,14 +136,15 @@ def forward(
         x = _gather_tokens(call, schedule, chunk, "x", local.x)
         return (routing, ids, weights), routing.dispatch("x", x, weights if on_inputs else None)
 
-    def multiply(_: int, sent: Any, preacts: Preacts) -> tuple[Any, Preacts]:
+    def multiply(number: int, sent: Any, preacts: Preacts) -> tuple[Any, Preacts]:
         routed, x = sent
         groups = routed[0].groups
+        run = functools.partial(call.run, used=schedule.chunks[number].used_rows(call, groups))
         problem = epilogues.gate_up(
             x, wi, call.activation, bias=bi, keep_preact=keep_preact, groups=groups
         )
-        (hidden,), *preact = call.run("hidden", problem)
-        ((y,),) = call.run("y", epilogues.matmul(hidden, wo, out_dtype=y_type, groups=groups))
+        (hidden,), *preact = run("hidden", problem)
+        ((y,),) = run("y", epilogues.matmul(hidden, wo, out_dtype=y_type, groups=groups))
         return (routed, y), (*preacts, *preact)
 
     def bring_home(_: MoeChunk, multiplied: Any) -> tuple[Array, Array]:
@@ -169,9 +178,17 @@ class _Sums(NamedTuple):
 
 
 def backward(
-    call: MoeCall, schedule: MoeSchedule, local: MoeArrays, preacts: Preacts | None, dy: Array
+    call: MoeCall,
+    schedule: MoeSchedule,
+    local: MoeArrays,
+    preacts: Preacts | None,
+    dy: Array,
+    frozen: Container[str] = (),
 ) -> MoeArrays:
-    """Takes dy and x to the experts, multiplies four times, and brings each gradient home."""
+    """Takes dy and x to the experts, multiplies four times, and brings each gradient home.
+
+    Those of `wi` and `wo` that are `frozen` get no gradient, and cost no product.
+    """
     plan, tokens, on_inputs = call.plan, schedule.tokens, call.options.weight_inputs
     # Without a barrier, XLA keeps the forward pass's gathers and sorted rows alive for reuse.
     fenced = {"x": local.x, "ids": local.ids, "weights": local.weights}
@@ -179,7 +196,10 @@ def backward(
         fenced |= {"wi": local.wi, "wo": local.wo}
     fenced, dy = lax.optimization_barrier((fenced, dy))
     local = local._replace(**fenced)
-    wi, wo, bi, bo = _gather_weights(call, local, with_bi=preacts is None)
+    local = as_pairs(local) if schedule.as_pairs else local
+    wi, wo, bi, bo = _gather_weights(call, local, "dx", with_bi=preacts is None)
+    two_forms = preacts is None and call.options.quant.has_two_forms
+    wi_again = _gather_wi(call, local, "y") if two_forms else wi
     dx_type = call.result_type(tokens.x.reduce, call.dtype)
 
     def send(chunk: MoeChunk, inputs: tuple[MoeArrays, Array]) -> Any:
@@ -201,10 +221,11 @@ def backward(
     def multiply(number: int, sent: Any, sums: _Sums) -> tuple[Any, _Sums]:
         routed, (dy, x, weights), dbo = sent
         groups, last = routed[0].groups, number == len(schedule.chunks) - 1
+        run = functools.partial(call.run, used=schedule.chunks[number].used_rows(call, groups))
 
-        def matmul(name: str, a: Array, b: Array, **how: Any) -> Array:
+        def matmul(name: str, a: Any, b: Any, **how: Any) -> Array:
             paired = len(wi) == 2 and name != "dwo"
-            return call.run(name, epilogues.matmul(a, b, groups=groups, paired=paired, **how))[0][0]
+            return run(name, epilogues.matmul(a, b, groups=groups, paired=paired, **how))[0][0]
 
         def weight_grad(name: str, a: Array, b: Array, total: Array | None) -> Array:
             """Sums stay in f32 until their last term is in."""
@@ -213,22 +234,25 @@ def backward(
             return matmul(name, a, b, transpose_a=True, accumulator=total, out_dtype=dtype)
 
         preact = preacts[number] if preacts else tuple(
-            matmul("preact", x, w, bias=bi[i] if bi else None) for i, w in enumerate(wi)
+            matmul("preact", x, w, bias=bi[i] if bi else None) for i, w in enumerate(wi_again)
         )  # fmt: skip
         problem = epilogues.gate_up_grad(
             dy, wo, preact, call.activation, groups=groups, weights=weights
         )
-        dpreact, (hidden,), *dweights = call.run("dpreact", problem)
+        dpreact, (hidden,), *dweights = run("dpreact", problem)
         dx = None
         for part, w in zip(dpreact, wi, strict=True):
             how = {"transpose_b": True, "contract": part.ndim - 1, "out_dtype": dx_type}
             dx = matmul("dx", part, w, accumulator=dx, **how)
-        dwi = [weight_grad("dwi", x, *pair) for pair in zip(dpreact, sums.wi, strict=False)]
+        dwi = [
+            weight_grad("dwi", x, *pair)
+            for pair in zip(dpreact, () if "wi" in frozen else sums.wi, strict=False)
+        ]
         dbi = [
-            add(total, _sum_groups(part, groups))
+            add(total, _sum_groups(plain(part), groups))
             for part, total in zip(dpreact, sums.bi if local.bi else (), strict=False)
         ]
-        dwo = weight_grad("dwo", hidden, dy, sums.wo)
+        dwo = None if "wo" in frozen else weight_grad("dwo", hidden, dy, sums.wo)
         return (routed, dx, dweights), _Sums(dwi, dwo, dbi, add(sums.bo, dbo))
 
     def bring_home(_: MoeChunk, multiplied: Any) -> tuple[Array, Array]:
@@ -247,35 +271,36 @@ def backward(
 
     home, sums = schedule.run((_tokens_of(local), dy), _Sums(), send, multiply, bring_home)
     dx, dweights = map(jnp.concatenate, zip(*home, strict=True))
-    return MoeArrays(
+    grads = MoeArrays(
         x=dx.reshape(local.x.shape),
-        wi=tuple(call.reduce("dwi", plan.wi.reduce, term, local.wi[0].dtype) for term in sums.wi),
-        wo=call.reduce("dwo", plan.wo.reduce, sums.wo, local.wo.dtype),
+        wi=call.gradient("wi", sums.wi, local.wi) or None,
+        wo=call.gradient("wo", sums.wo, local.wo),
         ids=None,
         weights=dweights.reshape(local.weights.shape),
-        bi=tuple(call.reduce("dbi", plan.bi.reduce, term, local.bi[0].dtype) for term in sums.bi),
-        bo=None
-        if local.bo is None
-        else call.reduce("dbo", plan.bo.reduce, sums.bo, local.bo.dtype),
+        bi=call.gradient("bi", sums.bi, local.bi),
+        bo=call.gradient("bo", sums.bo, local.bo),
     )
+    return stacked(grads) if schedule.as_pairs else grads
 
 
-def _gather_weights(call: MoeCall, local: MoeArrays, with_bi: bool = True) -> Any:
+def _gather_weights(call: MoeCall, local: MoeArrays, kind: Kind, with_bi: bool = True) -> Any:
     """All-gathers this device's experts over the FSDP axes, and `bo` whole."""
-    plan = call.plan
-    return vary(
-        (
-            tuple(call.gather("wi", plan.wi.gather, w) for w in local.wi),
-            call.gather("wo", plan.wo.gather, local.wo),
-            tuple(call.gather("bi", plan.bi.gather, bias) for bias in local.bi if with_bi),
-            None if local.bo is None else call.gather("bo", plan.bo.gather, local.bo),
-        ),
-        frozenset(plan.axes),
+    plan, wi = call.plan, _gather_wi(call, local, kind)
+    rest = (
+        call.gather("wo", plan.wo.gather, call.weight("wo", local.wo, kind)),
+        tuple(call.gather("bi", plan.bi.gather, bias) for bias in local.bi if with_bi),
+        None if local.bo is None else call.gather("bo", plan.bo.gather, local.bo),
     )
+    return wi, *vary(rest, frozenset(plan.axes))
+
+
+def _gather_wi(call: MoeCall, local: MoeArrays, kind: Kind) -> Any:
+    wi = (call.gather("wi", call.plan.wi.gather, call.weight("wi", w, kind)) for w in local.wi)
+    return vary(tuple(wi), frozenset(call.plan.axes))
 
 
 def _tokens_of(local: MoeArrays) -> MoeArrays:
-    return local._replace(wi=(), wo=None, bi=(), bo=None)  # type: ignore[arg-type]
+    return local._replace(wi=(), wo=None, bi=(), bo=None)
 
 
 def _gather_tokens(
@@ -329,28 +354,33 @@ def _moe(call: MoeCall, arrays: MoeArrays) -> tuple[Array, MoeStats | None]:
     """Each pass in its own `shard_map`, joined by one `custom_vjp`."""
     plan, region = call.plan, meshes.Region.here(call.mesh)
     schedule, specs = schedule_moe(call, arrays), arrays.partition_specs(plan)
-    preact_spec = make_spec([plan.replicas + plan.expert, *[()] * arrays.stacked, plan.tensor])
+    gate_up = [()] * (arrays.stacked and not schedule.as_pairs)
+    preact_spec = make_spec([plan.replicas + plan.expert, *gate_up, plan.tensor])
 
     def on_devices(arrays: MoeArrays, keep_preact: bool) -> Any:
         body = functools.partial(forward, call, schedule, keep_preact=keep_preact)
         return region.on_each_device(body, (specs,), (specs.x, jax.P(), preact_spec))(arrays)
 
-    def forward_rule(arrays: MoeArrays) -> Any:
+    def forward_rule(primals: Any) -> Any:
+        arrays = jax.custom_derivatives.custom_vjp_primal_tree_values(primals)
         y, counts, preacts = on_devices(arrays, keep_preact=call.options.save == "preact")
         # The backward pass needs gate and up together, so either name saves both.
         for name in ("moe_mlpwi_0", "moe_mlpwi_1"):
             preacts = checkpoint_name(preacts, name)
-        return (y, counts), (arrays, preacts)
+        return (y, counts), (arrays, preacts, frozen_among(primals, "wi", "wo"))
 
-    def backward_rule(residuals: Any, cotangents: Any) -> tuple[MoeArrays]:
-        body = functools.partial(backward, call, schedule)
-        mapped = region.on_each_device(
-            body, (specs, preact_spec, specs.x), specs._replace(ids=None)
+    def backward_rule(residuals: Any, cotangents: Any) -> tuple[MoeArrays | None]:
+        (arrays, preacts, frozen), dy = residuals, cotangents[0]
+        if isinstance(dy, jax.custom_derivatives.SymbolicZero):
+            return (None,)
+        body = functools.partial(backward, call, schedule, frozen=frozen)
+        grads = meshes.gradient_specs(specs._replace(ids=None, **dict.fromkeys(frozen)))
+        return (
+            region.on_each_device(body, (specs, preact_spec, specs.x), grads)(arrays, preacts, dy),
         )
-        return (mapped(*residuals, cotangents[0]),)
 
     differentiable = jax.custom_vjp(lambda arrays: on_devices(arrays, keep_preact=False)[:2])
-    differentiable.defvjp(forward_rule, backward_rule)
+    differentiable.defvjp(forward_rule, backward_rule, symbolic_zeros=True)
     with jax.named_scope("shardmap.moe"):
         found = call.enter(differentiable, arrays, arrays.x.shape, plan.x)
     y, counts = found if arrays.x.size else (found, jnp.zeros((2, schedule.experts), jnp.int32))

@@ -285,6 +285,7 @@ _KINDS = {
     "all_gather": "all-gather",
     "reduce_scatter": "reduce-scatter",
     "psum": "all-reduce",
+    "pmax": "all-reduce",
     "ppermute": "collective-permute",
     "all_to_all": "all-to-all",
     "ragged_all_to_all": "ragged-all-to-all",

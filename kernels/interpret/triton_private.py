@@ -15,6 +15,7 @@ from triton.runtime import interpreter
 from triton.runtime.jit import JITFunction
 
 _BUILDER = interpreter.interpreter_builder
+_AS_BITS = {"bf16": jnp.bfloat16, "fp8e4nv": jnp.float8_e4m3fn, "fp8e5": jnp.float8_e5m2}
 
 
 class _Pointer:
@@ -39,19 +40,22 @@ class _InPlace(interpreter.GridExecutor):  # type: ignore[misc]
 
 
 def _values(handle: Any) -> np.ndarray:
-    return handle.data.view(jnp.bfloat16) if handle.dtype == tl.bfloat16 else handle.data
+    stored = _AS_BITS.get(handle.dtype.scalar.name)
+    return handle.data.view(stored) if stored else handle.data
 
 
 def _dot(a: Any, b: Any, total: Any, *_: Any) -> Any:
-    product = _values(a).astype(np.float32) @ _values(b).astype(np.float32)
-    return interpreter.TensorHandle(product + total.data, tl.float32)
+    # f64 holds any int32, and NumPy multiplies it faster.
+    wide = np.float32 if total.data.dtype == np.float32 else np.float64
+    product = _values(a).astype(wide) @ _values(b).astype(wide)
+    return interpreter.TensorHandle(
+        product.astype(total.data.dtype) + total.data, total.dtype.scalar
+    )
 
 
-def _cast(source: Any, target: Any) -> Any:
-    if target.scalar == tl.bfloat16:
-        data = _values(source).astype(jnp.bfloat16).view(np.uint16)
-    else:
-        data = _values(source).astype(interpreter._get_np_dtype(target))
+def _cast(source: Any, target: Any, *_: Any) -> Any:
+    bits = interpreter._get_np_dtype(target)
+    data = _values(source).astype(_AS_BITS.get(target.scalar.name, bits)).view(bits)
     return interpreter.TensorHandle(data, target.scalar)
 
 
@@ -65,6 +69,10 @@ def _sum(x: Any, axis: int, keep_dims: bool) -> Any:
     return tl.reduce(x, axis, tl.standard._sum_combine, keep_dims=keep_dims)
 
 
+def _max(x: Any, axis: int, keep_dims: bool) -> Any:
+    return tl.reduce(x, axis, tl.standard._elementwise_max, keep_dims=keep_dims)
+
+
 def interpret(
     kernel: Any, programs: int, arrays: dict[str, Any], constants: dict[str, Any]
 ) -> None:
@@ -74,15 +82,16 @@ def interpret(
         arguments[name] = value.fn if isinstance(value, JITFunction) else value
     function = interpreter.InterpretedFunction(kernel.fn).rewrite()
     executor = _InPlace(function, list(inspect.signature(kernel.fn).parameters), (programs,))
-    # The interpreter holds bf16 as raw bits. Its own dot multiplies those, and its cast truncates.
+    # The interpreter holds bf16 and fp8 as raw bits, which its own dot and cast get wrong.
     mended: dict[str, Any] = {
         "create_dot": _dot,
         "cast_impl": _cast,
+        "create_fp_to_fp": _cast,
         "create_get_program_id": _program_id,
     }
     with (
         mock.patch.multiple(_BUILDER, **mended),
-        mock.patch.object(tl, "sum", _sum),
+        mock.patch.multiple(tl, sum=_sum, max=_max),
         np.errstate(all="ignore"),
     ):
         executor(**arguments)

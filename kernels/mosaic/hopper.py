@@ -129,7 +129,7 @@ def scratch_types(problem: Problem, tiles: GpuTiles) -> dict[str, Any]:
     emptied = functools.partial(plgpu.ClusterBarrier, collective_axes=("block",))
     return {
         "a_smem": _swizzled((stages, tiles.sharers, *a_tile), problem.dtype),
-        "b_smem": _swizzled((stages, parts, *b_tile), problem.dtype),
+        "b_smem": _swizzled((stages, parts, *b_tile), problem.b[0].dtype),
         "out_smem": _swizzled((CONSUMERS, OUT_SLOTS, *chunk), spec.out_dtype),
         "aux_smem": [
             _swizzled((CONSUMERS, problem.count(aux), *chunk), aux[0].dtype)
@@ -146,6 +146,10 @@ def scratch_types(problem: Problem, tiles: GpuTiles) -> dict[str, Any]:
             plgpu.Barrier(num_arrivals=aux_tiles, num_barriers=CONSUMERS) if aux_tiles else None
         ),
     }
+
+
+def accumulator_type(problem: Problem) -> Any:
+    return jnp.int32 if problem.dtype == jnp.int8 else jnp.float32
 
 
 def _swizzled(shape: tuple[int, ...], dtype: jnp.dtype) -> Any:
@@ -225,8 +229,11 @@ class MainLoop:
 
     def multiply(
         self, turn: Array, first: Array, k_steps: Array, share: Array, *acc_refs: Ref
-    ) -> list[Array]:
-        """One consumer's rows of the tile whose steps start at `first`, for each accumulator."""
+    ) -> list[list[Array]]:
+        """One consumer's rows of the tile whose steps start at `first`, for each accumulator.
+
+        They come in pieces of 64.
+        """
         spec = self.problem.spec
 
         def release(step: Array) -> None:
@@ -251,7 +258,45 @@ class MainLoop:
         accumulators = [acc_ref[...] for acc_ref in acc_refs]  # Waits for the last products.
         has_steps = k_steps > 0 if self.problem.by_contraction else True  # A group may be empty.
         pl.when(has_steps)(lambda: release(first + k_steps - 1))
-        return accumulators
+        starts = range(0, self.tiles.rows, CHUNK_ROWS)
+        return [[acc[i : i + CHUNK_ROWS] for i in starts] for acc in accumulators]
+
+    def multiply_and_promote(
+        self, turn: Array, first: Array, tile: Tile, share: Array
+    ) -> list[list[Array]]:
+        """As `multiply`, but each step's product is scaled and added to sums outside wgmma.
+
+        Each part has one sum for every 64 rows. They take turns with one accumulator.
+        """
+        problem, tiles, shape = self.problem, self.tiles, (CHUNK_ROWS, self.tiles.n)
+        acc_type = plgpu.ACC(shape, accumulator_type(problem))
+
+        def product(a_smem: Ref, b_smem: Ref, acc_ref: Ref) -> Array:
+            plgpu.wgmma(acc_ref, a_smem, b_smem.transpose((1, 0)))
+            return acc_ref[...].astype(jnp.float32)
+
+        zeros = plgpu.layout_cast(jnp.zeros(shape, jnp.float32), plgpu.Layout.WGMMA)
+        sums = [[zeros] * (tiles.rows // CHUNK_ROWS)] * problem.accumulators
+
+        @pl.loop(jnp.int32(0), tile.k_steps, init_carry=sums)
+        def totals(k_step: Array, sums: Any) -> Any:
+            stage = _rem(first + k_step, tiles.stages)
+            plgpu.barrier_wait(self._filled(turn, stage))
+            sums = [list(own) for own in sums]
+            for part, i in itertools.product(range(len(sums)), range(len(sums[0]))):
+                a_smem = self.a_smem.at[stage, share, pl.ds(i * CHUNK_ROWS, CHUNK_ROWS)]
+                scale = None
+                if size := problem.spec.tile_size:  # Loaded first, to arrive during the product.
+                    block = _div(tile.first_k + k_step * tiles.k, size)
+                    corner = tile._replace(row=tile.row + i * CHUNK_ROWS)
+                    scale = self.load_scale(part, corner, block, tiles.n)
+                multiply = functools.partial(product, a_smem, self.b_smem.at[stage, part])
+                term = pl.run_scoped(multiply, acc_type)
+                sums[part][i] += term if scale is None else term * scale
+            plgpu.barrier_arrive(self.emptied.at[stage])
+            return sums
+
+        return totals
 
     def chunks(self) -> list[tuple[int, int]]:
         """The corners of the epilogue's chunks, within one consumer's rows of a tile."""
@@ -289,22 +334,35 @@ class MainLoop:
         ref, start = self._part(self.gmem.bias, part)
         if self.problem.by_rows:
             start += chunk.group * math.prod(self.problem.bias[0].shape[1:])
-        return self._load_vector(ref, start + chunk.column, 1)
+        return self._load_vector(ref, start + chunk.column, 1, chunk_columns(self.problem))
 
     def load_rows(self, chunk: Tile) -> list[list[Array]]:
-        return [[self._load_vector(ref, chunk.row, 0)] for ref in self.gmem.row_inputs]
+        width = chunk_columns(self.problem)
+        return [[self._load_vector(ref, chunk.row, 0, width)] for ref in self.gmem.row_inputs]
 
-    def _load_vector(self, ref: Ref, start: Array, axis: int) -> Array:
-        """As a chunk that varies only along `axis`."""
-        shape, layout = (CHUNK_ROWS, chunk_columns(self.problem)), plgpu.Layout.WGMMA
+    def load_scale(self, part: int, corner: Tile, block: Any, width: int) -> Array:
+        """Both operands' scales in one block of K, multiplied, for 64 rows and `width` columns."""
+        of_b = self.gmem.b_scales[part].at[(corner.group,) * self.problem.by_rows + (block,)]
+        rows = self._load_vector(self.gmem.a_scale.at[block], corner.row, 0, width)
+        if self.problem.spec.columns_a_scale % width == 0:
+            return rows * of_b[corner.column]
+        return rows * self._load_vector(of_b, corner.column, 1, width)
+
+    def _load_vector(self, ref: Ref, start: Array, axis: int, width: int) -> Array:
+        """As 64 rows of `width` that vary only along `axis`."""
+        shape, layout = (CHUNK_ROWS, width), plgpu.Layout.WGMMA
         part = ref.at[pl.ds(start, shape[axis])]
         vector = plgpu.load(part, layout=layout.reduce(1 - axis), optimized=False)
         return lax.broadcast_in_dim(vector, shape, (axis,))
 
-    def store_row_sum(self, chunk: Tile, total: Array) -> None:
-        """As the piece of this tile's columns."""
-        (ref,) = self.out_gmem[-1]
-        ref[_div(chunk.column, self.tiles.n), pl.ds(chunk.row, CHUNK_ROWS)] = total
+    def store_piece(self, chunk: Tile, axis: int, number: int, piece: Array) -> None:
+        """Of a reduction over this tile's columns, or over this chunk's rows."""
+        if axis:
+            (ref,) = self.out_gmem[len(self.problem.out_types)]
+            ref[number, _div(chunk.column, self.tiles.n), pl.ds(chunk.row, CHUNK_ROWS)] = piece
+        else:
+            (ref,) = self.out_gmem[-1]
+            ref[number, _div(chunk.row, CHUNK_ROWS), pl.ds(chunk.column, len(piece))] = piece
 
     def store(self, consumer: Array, index: int, chunk: Tile, results: Sequence[Any]) -> None:
         """Writes the results of a tile's `index`-th chunk through the consumer's slots."""

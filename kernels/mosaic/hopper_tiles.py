@@ -5,6 +5,7 @@ import dataclasses
 from jax.experimental import pallas as pl
 
 from ..backend import UnsupportedError, check_blocks
+from ..quantized import INT8
 from ..spec import Problem, round_up
 
 CONSUMERS = 2
@@ -66,11 +67,29 @@ class GpuTiles:
         """One consumer's rows."""
         return self.m // self.sharers
 
+    @property
+    def piece_rows(self) -> int:
+        """How many rows one piece of a reduction over rows covers."""
+        return CHUNK_ROWS
+
+    @property
+    def cover(self) -> int:
+        """The rows that are launched are a multiple of this."""
+        return self.m * self.cluster
+
+
+def promotes(problem: Problem) -> bool:
+    """Whether each step's product is added to a sum in f32 registers.
+
+    wgmma keeps only about 14 bits of a sum of fp8 products, so small terms would be lost.
+    """
+    return problem.is_scaled and (problem.dtype != INT8 or problem.sums_in_steps)
+
 
 def chunk_columns(problem: Problem) -> int:
     """The width of one epilogue chunk: 128 bytes of output, or less where registers are short."""
     activation = problem.spec.epilogue.activation
-    if activation and (problem.aux_inputs or not activation.is_named):
+    if activation and (problem.aux_inputs or problem.is_scaled or not activation.is_named):
         return 32
     return 128 // problem.spec.out_dtype.itemsize
 
@@ -85,6 +104,14 @@ def fit(tiles: GpuTiles, problem: Problem, shared_bytes: int, overlapped: bool) 
         raise UnsupportedError(
             f"{tiles} needs {registers} accumulator registers a thread in {problem}, and "
             f"{_ACCUMULATOR_REGISTERS} fit. Use a smaller m or n."
+        )
+    if problem.is_scaled and (tiles.k % 128 or problem.spec.tile_size % tiles.k):
+        raise UnsupportedError(
+            f"{tiles} does not suit {problem}, whose k must be a multiple of 128 within one scale."
+        )
+    if promotes(problem) and tiles.n > 128:
+        raise UnsupportedError(
+            f"{tiles} leaves no registers for a step's product in {problem}. Use n of 128 or less."
         )
     staged = OUT_SLOTS * problem.spec.out_dtype.itemsize
     staged += problem.bytes_per_element(problem.aux_inputs)
@@ -115,6 +142,9 @@ def candidates(problem: Problem, cores: int) -> list[GpuTiles]:
     pingpong = height == 64 or (bool(problem.aux_inputs) and parts == 1)
     pingpong &= not problem.by_contraction
     width = (128 if pingpong and height == 128 else 256) // parts
+    if promotes(problem):
+        # One consumer's promotion runs beside the other's products, so they share a tile.
+        width, pingpong = 128, height == 64
     rows, sharing = pl.cdiv(m, height), pl.cdiv(together, height)
     rows *= problem.groups.number if problem.groups and problem.by_contraction else 1
     # Wide tiles reuse operands best. Narrow them while half the tile or the chip would idle.
@@ -127,7 +157,7 @@ def candidates(problem: Problem, cores: int) -> list[GpuTiles]:
         m=height, n=width, band=2048 // (width * parts), pingpong=pingpong, cluster=cluster
     )
     wide, narrow = 256 // parts, 128 // parts
-    return [
+    found = [
         default,
         dataclasses.replace(default, cluster=1),
         GpuTiles(n=narrow, band=16, pingpong=True, cluster=cluster),
@@ -135,3 +165,6 @@ def candidates(problem: Problem, cores: int) -> list[GpuTiles]:
         GpuTiles(m=64, n=wide, pingpong=True, cluster=cluster),
         GpuTiles(m=256, n=narrow, band=16),
     ]
+    if problem.is_scaled:
+        found.append(GpuTiles(n=narrow, band=16, cluster=cluster))
+    return [dataclasses.replace(tiles, k=128 // problem.dtype.itemsize) for tiles in found]

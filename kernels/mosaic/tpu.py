@@ -8,7 +8,8 @@ With groups, the grid is as long as they need, and tables of scalars give each s
 """
 
 import dataclasses
-from collections.abc import Callable, Sequence
+import functools
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -47,7 +48,7 @@ class Block:
         shape: the rows and columns of one part's block.
         index: the fields of `Place` that give the block's row and column. Any other name is 0.
         axis: where a stacked array has its gate/up axis.
-        leading: the field that indexes a leading axis, which the kernel does not see.
+        leading: likewise for each leading axis, which the kernel does not see.
     """
 
     shape: tuple[int, int]
@@ -57,8 +58,6 @@ class Block:
 
     def arrange(self, x: Array) -> Array:
         """From `[rows, 2, columns]` to the order that the kernel takes, or back."""
-        if self.shape[1] == 1 and self.leading:
-            return x[..., None]  # A row sum's pieces are columns.
         stacked = x.ndim - len(self.leading) == 3
         return jnp.swapaxes(x, -3, -2) if stacked and self.axis == 0 else x
 
@@ -69,7 +68,7 @@ class Block:
         def index(*at: Any) -> tuple[Any, ...]:
             fields = place(*at)._asdict()
             sides = [fields.get(name, 0) for name in self.index]
-            return whole([fields[name] for name in self.leading], sides, 0)
+            return whole([fields.get(name, 0) for name in self.leading], sides, 0)
 
         return pl.BlockSpec(whole([None] * len(self.leading), self.shape, 2), index)
 
@@ -149,26 +148,64 @@ class MainLoop:
         leading = ("group",) * self.problem.by_contraction
         return Block((self.tiles.m, self.tiles.n), "ij", 1 - self.b.axis, leading)
 
+    @property
+    def scales_a_step(self) -> int:
+        size = self.problem.spec.tile_size
+        return self.tiles.k // size if size else 1
+
+    def by_step(self, scale: Array) -> Array:
+        """From `[..., blocks of K, size]` to `[..., steps, blocks in a step, size]`."""
+        *lead, blocks, size = scale.shape
+        edges = [*[(0, 0)] * len(lead), (0, -blocks % self.scales_a_step), (0, 0)]
+        return jnp.pad(scale, edges).reshape(*lead, -1, self.scales_a_step, size)
+
+    def scale(self, vmem: Problem, part: int, rows: slice, block: int) -> Array:
+        """Both operands' scales in one block of this step, multiplied."""
+        at = slice(block, block + 1)
+        return vmem.a_scale[rows, at] * vmem.b_scales[part][at]
+
     def each_operand(self, function: Callable[[Block, Any], Any], problem: Problem) -> Problem:
-        rows = Block((self.tiles.m, 1), "i0", 0)
-        blocks = Problem(problem.spec, self.a, self.b, self.bias, self.out, rows)  # type: ignore[arg-type]
-        return _each(function, blocks, problem)
+        tiles, step = self.tiles, "s" if problem.spec.tile_size else "0"
+        blocks: list[Any] = [self.a, self.b, self.bias, self.out, Block((tiles.m, 1), "i0", 0)]
+        scales: dict[str, Any] = {
+            "a_scale": Block((tiles.m, self.scales_a_step), "i0", 0, (step,)),
+            "b_scales": Block((self.scales_a_step, tiles.n), "0j", 0, (*self.b.leading, step)),
+        }
+        return _each(function, Problem(problem.spec, *blocks, **scales), problem)
 
     def each_output(self, function: Callable[[Block, Any], Any], outputs: Any) -> Any:
-        count, sums = len(self.problem.out_types), Block((self.tiles.m, 1), "i0", 0, ("j",))
-        return _each(function, (self.out,) * count + (sums,) * (len(outputs) - count), outputs)
+        pieces = [
+            Block((self.tiles.m, count), "i0", 0, ("j",))
+            if axis
+            else Block((count, self.tiles.n), "0j", 0, ("i",))
+            for axis, count in self._reduced.items()
+        ]
+        return _each(function, (*[self.out] * len(self.problem.out_types), *pieces), outputs)
+
+    def arranged(self, outputs: Any, back: bool = False) -> Any:
+        """In the order that the kernel writes, or back. Pieces lead, and rows stay rows."""
+        count, orders = len(self.problem.out_types), ((1, 0, 2), (2, 0, 1) if back else (1, 2, 0))
+        pieces = zip(self._reduced, outputs[count:], strict=True)
+        matrices = jax.tree.map(self.out.arrange, outputs[:count])
+        return *matrices, *((x.transpose(orders[axis]),) for axis, (x,) in pieces)
+
+    @property
+    def _reduced(self) -> dict[int, int]:
+        """How many reductions there are along each axis, as `launched_types` orders them."""
+        axes = [how.axis for how, _ in self.problem.reductions]
+        return {axis: axes.count(axis) for axis in (1, 0) if axis in axes}
 
     def scratch_types(self) -> list[Any]:
         shape = (parts(self.problem)[1], self.tiles.m, self.tiles.n)
         in_steps = self.grid[2] > 1 or self.problem.by_contraction
         return [pltpu.VMEM(shape, jnp.float32)] if in_steps else []
 
-    def sum_columns(self, terms: Array, place: Place) -> Array:
+    def inside_columns(self, terms: Array, place: Place) -> Array:
         """Without the junk past the last column."""
         if (n := self.problem.sizes.n) % self.tiles.n:
             columns = place.j * self.tiles.n + lax.broadcasted_iota(jnp.int32, terms.shape, 1)
             terms = jnp.where(columns < n, terms, 0)
-        return terms.sum(1, keepdims=True)
+        return terms
 
     def sub_tiles(self) -> list[slice]:
         m, size = self.tiles.m, self.tiles.sub_m or self.tiles.m
@@ -190,7 +227,15 @@ class MainLoop:
 
         def dot(a: Array, b: Array) -> Array:
             axes = (((a_axis,), (b_axis,)), ((), ()))
-            return lax.dot_general(a, b, axes, precision, preferred_element_type=jnp.float32)
+            kind = jnp.int32 if a.dtype == jnp.int8 else jnp.float32
+            return lax.dot_general(a, b, axes, precision, kind).astype(jnp.float32)
+
+        def in_blocks(a: Array, part: int, rows: slice) -> Iterator[Array]:
+            for block in range(self.scales_a_step):
+                edges = block * spec.tile_size, (block + 1) * spec.tile_size
+                pair = zip((a, bs[part]), (a_axis, b_axis), strict=True)
+                term = dot(*(lax.slice_in_dim(x, *edges, axis=axis) for x, axis in pair))
+                yield term * self.scale(vmem, part, rows, block)
 
         bs = [inside(b, b_axis) for b in self.b.load(vmem.b)]
 
@@ -199,6 +244,10 @@ class MainLoop:
             first, *second = (inside(a, a_axis) for a in blocks)
             if second:  # Gate and up are two stretches of K.
                 return [dot(first, bs[0]) + dot(second[0], bs[1])]
+            if spec.tile_size:
+                return [
+                    functools.reduce(jnp.add, in_blocks(first, i, rows)) for i in range(len(bs))
+                ]
             return [dot(first, b) for b in bs]
 
         return multiply

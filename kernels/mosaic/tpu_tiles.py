@@ -7,6 +7,7 @@ from jax.experimental import pallas as pl
 
 from ..backend import UnsupportedError, check_blocks
 from ..hardware import Device
+from ..quantized import INT32_DEPTH
 from ..spec import Problem, Sizes, round_up
 
 LANES = 128
@@ -45,6 +46,14 @@ class TpuTiles:
         if self.sub_m < 0 or self.sub_m % 16:
             raise ValueError(f"TpuTiles.sub_m is {self.sub_m}. Use 0, or a multiple of 16.")
 
+    @property
+    def piece_rows(self) -> int:
+        return self.m
+
+    @property
+    def cover(self) -> int:
+        return self.m
+
 
 def is_stacked(problem: Problem) -> bool:
     """Whether `b` is `[rows, 2, columns]`, and every other axis stands alone."""
@@ -81,7 +90,7 @@ def vmem_bytes(tiles: TpuTiles, problem: Problem) -> int:
     # Transposing, masking or splitting an operand copies it. True f32 is split in three.
     copies = (1 if size == 2 else 3) * (sub_m * row + b)
     values = 4 * (n_parts + repeats * sum(map(problem.count, arrays))) * sub_m * tiles.n
-    blocks += 2 * len(problem.row_inputs) * 4 * LANES * tiles.m  # And as many sums.
+    blocks += 2 * (len(problem.row_inputs) + problem.is_scaled) * 4 * LANES * tiles.m  # With sums.
     in_steps = tiles.k < part_sizes(problem).k or problem.by_contraction
     accumulators = 4 * n_parts * tiles.m * tiles.n * in_steps
     return 2 * blocks + copies + values + accumulators  # Blocks are double-buffered.
@@ -99,13 +108,17 @@ def fit(tiles: TpuTiles, problem: Problem, device: Device) -> TpuTiles:
         raise UnsupportedError(
             f"{tiles} cannot transpose `a` in {problem}. Make m and sub_m multiples of {LANES}."
         )
+    if problem.is_scaled and (tiles.m % 32 or tiles.sub_m % 32 or tiles.k > INT32_DEPTH):
+        raise UnsupportedError(
+            f"{tiles} does not suit the 8 bits of {problem}. Make m and sub_m multiples of 32."
+        )
     return tiles
 
 
 def candidates(problem: Problem, device: Device) -> list[TpuTiles]:
     """All of K in one block, largest first. Then K in steps, at the least modelled cost."""
     (m, k, n), (k_parts, n_parts) = part_sizes(problem), parts(problem)
-    row_unit = LANES if problem.spec.transpose_a else 16
+    row_unit = LANES if problem.spec.transpose_a else 32 if problem.is_scaled else 16
 
     def even(size: int, most: int, unit: int) -> int:
         """The side that covers `size` in as few blocks as `most` does, with the least waste."""

@@ -20,7 +20,7 @@ from ..hardware import CHIPS, Device
 from ..spec import Problem
 from .tiles import TritonTiles, candidates, fit
 
-FRESH = ("out_0", "out_1", "out_2", "out_3")  # Arguments for outputs that overwrite nothing.
+FRESH = tuple(f"out_{i}" for i in range(5))  # Arguments for outputs that overwrite nothing.
 
 
 def has_jax_triton() -> bool:
@@ -54,6 +54,7 @@ class TritonBackend(KernelBackend):
 
     tiles_type = TritonTiles
     usual_chip = CHIPS["h100"]
+    reads_k_major = True
 
     def runs_on(self, device: Device) -> bool:
         return device.is_ampere_or_later
@@ -62,6 +63,8 @@ class TritonBackend(KernelBackend):
         advice = "which is not installed. Install shardmap's triton extra, or use another backend."
         if not importlib.util.find_spec("triton"):
             return f"needs triton, {advice}"
+        if problem.spec.tile_size % 32:
+            return "scales K in multiples of 32. Use such a tile_size, or another backend."
         if why := super().unsupported(problem):
             return why
         if not (self.interpret or has_jax_triton() or importlib.util.find_spec("torch")):
@@ -120,7 +123,16 @@ class TritonBackend(KernelBackend):
             "AUX_INPUTS": parts(places.aux_inputs, problem.by_contraction),
             "OUTPUTS": parts(written[:matrices], problem.by_contraction),
             "ROW_INPUTS": places.row_inputs,
-            "ROW_SUMS": tuple(place for (place,) in written[matrices:]),
+            "REDUCTIONS": tuple(
+                (written[matrices if how.axis else -1][0], number, how.axis, how.kind == "sum")
+                for how, number in problem.reductions
+            ),
+            "SCALES": tuple(jax.tree.leaves((places.a_scale, places.b_scales))),
+            "SCALE_K": spec.tile_size,
+            "SCALE_N": spec.columns_a_scale,
+            "IN_STEPS": problem.sums_in_steps,
+            "SUM": tl.int32 if problem.dtype == np.int8 else tl.float32,
+            "BY_DEPTH": problem.by_contraction,
             "TABLES": tuple(places.groups or ()),
             "GROUPS": groups,
             "BLOCK": problem.block,

@@ -1,6 +1,7 @@
 """Tile sizes for the Triton kernel."""
 
 import dataclasses
+import math
 
 from ..backend import UnsupportedError, check_blocks
 from ..hardware import Device
@@ -48,6 +49,14 @@ class TritonTiles:
             if getattr(self, name) < 1:
                 raise ValueError(f"TritonTiles.{name} is {getattr(self, name)}. Use 1 or more.")
 
+    @property
+    def piece_rows(self) -> int:
+        return self.m
+
+    @property
+    def cover(self) -> int:
+        return self.m
+
     def options(self, device: Device) -> dict[str, int]:
         """For Triton's compiler."""
         return {
@@ -64,6 +73,10 @@ class TritonTiles:
 def fit(tiles: TritonTiles, problem: Problem, device: Device, overlapped: bool) -> TritonTiles:
     """Persistent programs would hold every multiprocessor, and keep a collective from starting."""
     check_blocks(problem, tiles, tiles.m)
+    if problem.is_scaled and (tiles.k < 32 or problem.spec.tile_size % tiles.k):
+        raise UnsupportedError(
+            f"{tiles} does not suit {problem}, whose k must be 32 or more within one scale."
+        )
     if (needed := tiles.stages * tiles.stage_bytes(problem)) > device.scratch:
         raise UnsupportedError(
             f"{tiles} needs {needed} bytes of shared memory in {problem}, and a {device.kind} has "
@@ -79,6 +92,9 @@ def candidates(problem: Problem, device: Device, cores: int) -> list[TritonTiles
     # The epilogue holds a whole tile of each array that it reads, which leaves fewer registers.
     read = problem.bytes_per_element(problem.aux_inputs)
     columns = 64 if read > 4 else 256 if is_16_bit and not read and (device.sm or 0) >= 90 else 128
+    depth = _shrink(128 // problem.dtype.itemsize, k)
+    if problem.is_scaled:
+        depth = math.gcd(max(depth, 32), problem.spec.tile_size)
     height = _shrink(128, problem.block if problem.by_rows else m)
     width = _shrink(max(columns // parts, 32), n)
 
@@ -91,16 +107,17 @@ def candidates(problem: Problem, device: Device, cores: int) -> list[TritonTiles
     tiles = TritonTiles(
         m=height,
         n=width,
-        k=_shrink(64 if is_16_bit else 32, k),
+        k=depth,
         warps=8 if height == 128 else 4,
         persistent=device.sm == 90 and count() > cores,
     )
     stages = (device.scratch - 33 * 1024) // tiles.stage_bytes(problem)
+    other = depth if problem.is_scaled else 64
     return [
         dataclasses.replace(tiles, stages=max(2, min(4, stages))),
-        TritonTiles(n=256 // parts, stages=3),
-        TritonTiles(n=128 // parts, stages=4, warps=4),
-        TritonTiles(n=128 // parts, stages=4, persistent=True),
+        TritonTiles(n=256 // parts, k=other, stages=3),
+        TritonTiles(n=128 // parts, k=other, stages=4, warps=4),
+        TritonTiles(n=128 // parts, k=other, stages=4, persistent=True),
     ]
 
 

@@ -1,13 +1,16 @@
 """Runs whole collectives on one device's arrays, inside `shard_map`."""
 
 import dataclasses
+import functools
 import math
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from ..kernels.quantized import E4M3, E5M2
 from ..sharding.layouts import Axes, only
 from ..sharding.resharding import Resharding, Step
 from .recording import Sent, record
@@ -34,7 +37,24 @@ def reshard(name: str, resharding: Resharding, x: Array) -> Array:
     return x
 
 
+def all_reduce_max(name: str, x: Array, axes: Axes) -> Array:
+    if not axes:
+        return x
+    record(Sent(name, "all-reduce", axes, x.dtype.name, x.shape))
+    largest: Array = lax.pmax(x, axes)
+    return largest
+
+
+def as_bytes(send: Callable[[Array], Array], x: Array) -> Array:
+    """`send(x)`, with fp8 as plain bytes. XLA would widen it on some chips."""
+    if x.dtype not in (E4M3, E5M2):
+        return send(x)
+    return lax.bitcast_convert_type(send(lax.bitcast_convert_type(x, jnp.uint8)), x.dtype)
+
+
 def _run_step(step: Step, x: Array) -> Array:
+    if x.dtype in (E4M3, E5M2):
+        return as_bytes(functools.partial(_run_step, step), x)
     mesh = jax.sharding.get_abstract_mesh()
     on_cpu = getattr(mesh.abstract_device, "platform", None) == "cpu"
     if on_cpu and x.dtype == jnp.bfloat16 and not mesh.are_all_axes_manual:

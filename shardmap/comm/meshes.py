@@ -1,12 +1,13 @@
 """Finds the mesh and its device, and enters `shard_map` with every argument in its layout."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 from jax.sharding import AbstractMesh, Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
@@ -14,6 +15,7 @@ from ..kernels.hardware import Device
 from ..kernels.varying import vary, varying_axes
 from ..sharding.layouts import Layout, MeshSizes, entry_axes, flat, only, read_spec
 from ..specs import SpecError, make_spec
+from .qwix_private import shielded
 
 type AnyMesh = Mesh | AbstractMesh
 
@@ -112,7 +114,8 @@ def pin(x: Array, spec: P, mesh: AnyMesh) -> Array:
     """Gives `x` this spec on the mesh's Explicit axes, where specs are part of its type."""
     if not mesh.explicit_axes:
         return x
-    explicit = make_spec(only(entry_axes(entry), mesh.explicit_axes) for entry in spec)
+    explicit = make_spec(only(entry_axes(entry), mesh.explicit_axes) for entry in spec.partitions)
+    explicit = explicit.update(reduced=spec.reduced)
     with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
         pinned: Array = jax.sharding.reshard(x, NamedSharding(mesh, explicit))
     return pinned
@@ -162,7 +165,11 @@ class Region:
     def on_each_device(
         self, body: Callable[..., Any], in_specs: Any, out_specs: Any
     ) -> Callable[..., Any]:
-        """`body` inside `shard_map`. Call it under a `custom_vjp`."""
+        """`body` inside `shard_map`. Call it under a `custom_vjp`.
+
+        An argument's `reduced` axes vary inside, and a result's `unreduced` ones are not summed.
+        """
+        body = shielded(functools.partial(_with_partial_sums, body, out_specs))
         if not self.axes:
             return body
         # Nested in a caller's shard_map with check_vma on, JAX 0.11 and 0.12 give invalid specs to
@@ -180,6 +187,25 @@ class Region:
             return lambda *args: vary(mapped(*args), varying_axes(args))
         # Under jit, `body` is traced before a `vmap` with `spmd_axis_name` changes its types.
         return jax.jit(mapped)
+
+
+def _with_partial_sums(body: Callable[..., Any], out_specs: Any, *args: Any) -> Any:
+    def entering(x: Array) -> Array:
+        axes = jax.typeof(x).manual_axis_type.reduced
+        return lax.pcast(x, tuple(sorted(axes)), to="varying") if axes else x
+
+    def leaving(spec: P, results: Any) -> Any:
+        if not spec.unreduced:
+            return results
+        return lax.pcast(
+            vary(results, spec.unreduced), tuple(sorted(spec.unreduced)), to="unreduced"
+        )
+
+    return jax.tree.map(leaving, out_specs, body(*jax.tree.map(entering, args)))
+
+
+def gradient_specs[T](specs: T) -> T:
+    return jax.tree.map(lambda s: s.update(reduced=frozenset(), unreduced=s.reduced), specs)
 
 
 def no_tokens(

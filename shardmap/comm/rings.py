@@ -7,9 +7,10 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array, lax
 
+from ..kernels.quantized import Quantized
 from ..kernels.varying import vary, varying_axes
 from ..sharding.layouts import Axes
-from .collectives import device_numbers
+from .collectives import as_bytes, device_numbers
 from .recording import Sent, record
 
 type Packed = list[list[Array]]  # What travels in each direction.
@@ -96,12 +97,21 @@ class Ring:
             held.append(self._unpack(packed, len(names)))
         return total, list(map(self.assemble, zip(*held, strict=True)))
 
-    def pick(self, whole: Array, step: int) -> Array:
+    def pick(self, whole: Any, step: int) -> Any:
         """The part of `whole` that goes with what this device holds after `step` steps."""
+        if isinstance(whole, Quantized):
+            return self.with_scales(self.pick(whole.qvalue, step), whole, step)
         size = whole.shape[self.dim] // (self.devices * self.directions)
         whole = vary(whole, frozenset(self.axes))
         halves = [lax.dynamic_slice_in_dim(whole, i * size, size, self.dim) for i in self._at(step)]
         return jnp.concatenate(halves, self.dim)
+
+    def with_scales(self, held: Array, weight: Any, step: int) -> Any:
+        """A weight's block after `step` steps. Only values go round: all have all the scales."""
+        if not isinstance(weight, Quantized):
+            return held
+        scale = self.pick(weight.scale, step) if weight.blocks[self.dim] else weight.scale
+        return Quantized(held, scale, weight.blocks)
 
     def assemble(self, blocks: Sequence[Array]) -> Array:
         """The inverse of `pick`, from the block of every step."""
@@ -142,7 +152,7 @@ class Ring:
 
         def send(name: str, x: Array, pairs: Sequence[tuple[int, int]]) -> Array:
             record(Sent(name, "collective-permute", self.axes, x.dtype.name, x.shape, on_ring=True))
-            return lax.ppermute(x, axes, pairs)
+            return as_bytes(lambda x: lax.ppermute(x, axes, pairs), x)
 
         return [
             [send(name, x, pairs) for name, x in zip(names, arrays, strict=True)]

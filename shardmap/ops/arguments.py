@@ -8,9 +8,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.typing import ArrayLike
 
+from ..kernels.quantized import EIGHT_BITS, Quantized, scale_shape
 from ..kernels.spec import FLOATS
 from ..sharding.layouts import Shape
+
+type Weight = ArrayLike | Quantized
 
 
 @dataclasses.dataclass(frozen=True)
@@ -19,6 +23,7 @@ class Shaped:
 
     shape: tuple[int, ...]
     dtype: jnp.dtype
+    reduced: frozenset[str] = frozenset()
 
     def __post_init__(self) -> None:
         if any(size < 0 for size in self.shape):
@@ -30,6 +35,14 @@ class Shaped:
 
     def reshape(self, shape: tuple[int, ...]) -> "Shaped":
         return Shaped(shape, self.dtype)
+
+
+def reduced_axes(x: Any) -> frozenset[str]:
+    """Those in the sharding of an array, or of what stands in for one."""
+    if isinstance(x, Shaped):
+        return x.reduced
+    sharding = jax.typeof(x).sharding if isinstance(x, Array) else getattr(x, "sharding", None)
+    return frozenset(getattr(getattr(sharding, "spec", None), "reduced", ()))
 
 
 def as_array(name: str, value: Any) -> Array:
@@ -45,10 +58,37 @@ def as_float_array(name: str, value: Any) -> Array:
     array = as_array(name, value)
     if array.dtype not in (*FLOATS, jnp.dtype(jnp.float64)):
         raise TypeError(
-            f"{name} has type {array.dtype}. Integer and 8-bit arrays need scales, which are not "
-            "supported, and nor are complex ones. Cast it to bfloat16, float16 or float32."
+            f"{name} has type {array.dtype}. Integer and 8-bit arrays need scales, and complex "
+            "ones are not supported. Cast it to bfloat16, float16 or float32, or for a weight, "
+            "pass what shardmap.quantize returns."
         )
     return array
+
+
+def as_weight(name: str, value: Any) -> Any:
+    """A float array, or anything with a `qvalue` and a `scale` as a `Quantized`."""
+    if not (hasattr(value, "qvalue") and hasattr(value, "scale")):
+        return as_float_array(name, value)
+    qvalue = as_array(f"{name}.qvalue", value.qvalue)
+    scale = as_float_array(f"{name}.scale", value.scale)
+    if qvalue.dtype not in EIGHT_BITS or getattr(value, "zero_point", None) is not None:
+        raise TypeError(
+            f"{name} has values of type {qvalue.dtype}, or a zero point. Quantise it symmetrically "
+            "to int8, float8_e4m3fn or float8_e5m2, as shardmap.quantize does."
+        )
+    scale = scale if scale.ndim else scale.reshape((1,) * qvalue.ndim)
+    if scale.ndim == qvalue.ndim and 0 not in scale.shape:
+        blocks = Quantized(qvalue, scale, getattr(value, "block", ())).blocks
+        if hasattr(value, "zero_point"):  # Qwix's blocks are always equal.
+            blocks = tuple(
+                size // n * (n > 1) for size, n in zip(qvalue.shape, scale.shape, strict=True)
+            )
+        if scale_shape(qvalue.shape, blocks) == scale.shape:
+            return Quantized(qvalue, scale, blocks)
+    raise ValueError(
+        f"{name}.scale has shape {scale.shape}, and its qvalue has {qvalue.shape}. Along each "
+        "dimension give it one scale, one for every 128 values, or a number that divides the size."
+    )
 
 
 def as_integer_array(name: str, value: Any, advice: str) -> Array:

@@ -1,21 +1,25 @@
 """A plain matmul on arrays of any rank, alone or with one of its three arrays on a ring."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any, Literal
+from typing import Any
 
 import jax.numpy as jnp
 from jax import Array
 
 from ..comm.rings import Ring, add
 from ..kernels import epilogues
+from ..kernels.quantized import Quantized
 from ..sharding.planner import OperandPlan
 from ..sharding.resharding import Resharding
 from .call import Call
+from .eight_bits import plain
 from .overlap import Sizes
+from .recipes import Kind
 
-type Kind = Literal["y", "dx", "dw"]
+type DimSizes = dict[tuple[str, int], int]
 
 # The groups of dimensions in the two operands and the result: T tokens, K contracted, N features.
 _GROUPS = {"y": ("TK", "KN", "TN"), "dx": ("TN", "KN", "TK"), "dw": ("TK", "TN", "KN")}
@@ -46,6 +50,9 @@ class CollectiveMatmul:
     def on(self, ring: Ring | None, which: int) -> "CollectiveMatmul":
         """With an operand or the result on `ring`, if there is one."""
         return dataclasses.replace(self, ring=ring, ring_operand=which) if ring else self
+
+    def off_ring(self) -> "CollectiveMatmul":
+        return dataclasses.replace(self, ring=None, ring_operand=None)
 
     def beside_ring(self, which: int, plan: OperandPlan) -> Resharding:
         """The whole collectives of an operand or the result: all but the ring's own step."""
@@ -82,83 +89,115 @@ class CollectiveMatmul:
     def __call__(
         self,
         call: Call[Any, Any],
-        a: Array,
-        b: Array,
+        a: Any,
+        b: Any,
         dtype: jnp.dtype,
         *,
         bias: Array | None = None,
         total: Array | None = None,
-        gathering: Mapping[str, Array] | None = None,
-    ) -> tuple[Array, list[Array]]:
+        gathering: Mapping[str, Any] | None = None,
+    ) -> tuple[Array, list[Any]]:
         """`a b + bias + total`, and what the ring brought.
 
         That is an operand's block from each step, or beside a sum, each of `gathering` whole.
         """
+        sizes = dict(zip(self.dims(0) + self.dims(1), a.shape + b.shape, strict=True))
+        local = functools.partial(self._local, call, sizes)
         if self.ring is None or self.ring_operand is None:
-            return self._local(call, a, b, dtype, bias, total), []
+            return local(a, b, dtype, bias, total), []
         ring, side, (*on_operands, on_result) = self.ring, self.ring_operand, self.rings()
+        cut = self.dims(side)[ring.dim]
+        sizes[cut] = (a, b)[side].shape[ring.dim] if side < 2 else sizes[cut] // ring.devices
+        a, b = (
+            plain(x) if along and not isinstance(x, Quantized) else self._ready(call, sizes, i, x)
+            for i, (x, along) in enumerate(zip((a, b), on_operands, strict=True))
+        )
         blocks, results = [], []
 
-        def operands(pair: Sequence[Array], step: int) -> tuple[Array, Array]:
+        def operands(pair: Sequence[Any], step: int) -> tuple[Any, Any]:
             a, b = (
                 x if i == side or not along else along.pick(x, step)
                 for i, (x, along) in enumerate(zip(pair, on_operands, strict=True))
             )
             return a, b
 
-        def term(pair: Sequence[Array], step: int) -> Array:
-            return self._local(call, *operands(pair, step), dtype)
+        def term(pair: Sequence[Any], step: int) -> Array:
+            return local(*operands(pair, step), dtype)
 
         def multiply(step: int, held: Sequence[Array], total: Any) -> tuple[None, Array]:
             blocks.append(held[0])
-            pair = operands((held[0], b) if side == 0 else (a, held[0]), step)
+            pair = operands(
+                (held[0], b) if side == 0 else (a, ring.with_scales(held[0], b, step)), step
+            )
             if on_result is None:  # The blocks are stretches of the contraction.
                 last = step == ring.devices - 1
                 form = (dtype, bias) if last else (jnp.dtype(jnp.float32), None)
-                return None, self._local(call, *pair, *form, total)
+                return None, local(*pair, *form, total)
             dim = on_result.dim - self.ranks[0]
             part = ring.on(dim).pick(bias, step) if bias is not None and dim >= 0 else bias
-            results.append(self._local(call, *pair, dtype, part))
+            results.append(local(*pair, dtype, part))
             return None, results[-1]
 
         if side == 2:
-            return ring.sum_and_gather(self.names[2], term, (a, b), gathering or {})
+            shards = {name: _values(w) for name, w in (gathering or {}).items()}
+            summed, wholes = ring.sum_and_gather(self.names[2], term, (a, b), shards)
+            pairs = zip((gathering or {}).values(), wholes, strict=True)
+            return summed, [w.with_values(x) if isinstance(w, Quantized) else x for w, x in pairs]
         start = total if on_result is None else None
-        _, last = ring.gather_and_sum({self.names[side]: (a, b)[side]}, start, multiply)
+        _, last = ring.gather_and_sum({self.names[side]: _values((a, b)[side])}, start, multiply)
         return add(total, on_result.assemble(results)) if on_result else last, blocks  # type: ignore[return-value]
+
+    def _ready(self, call: Call[Any, Any], sizes: DimSizes, which: int, x: Any) -> Any:
+        """An activation that every step reads whole is rounded once."""
+        types = call.options.quant.operand_types(self.kind)
+        if not types or isinstance(x, Quantized):
+            return x
+        own, result = _GROUPS[self.kind][which], _GROUPS[self.kind][2]
+        return call.rounding.activation(self._joined(sizes, own, x), types[which], own[0] in result)
+
+    def _shape(self, sizes: DimSizes, groups: str) -> tuple[int, ...]:
+        found = []
+        for group in groups:
+            dims = [size for (label, _), size in sorted(sizes.items()) if label == group]
+            joined = self.as_matrices or group == "T" or not dims
+            found += [math.prod(dims)] if joined else dims
+        return tuple(found)
+
+    def _joined(self, sizes: DimSizes, groups: str, x: Any) -> Any:
+        if isinstance(x, Quantized):
+            return x.as_matrix(self.ranks[1] if groups == "KN" else 1)
+        return (
+            x if x is None or x.shape == (shape := self._shape(sizes, groups)) else x.reshape(shape)
+        )
 
     def _local(
         self,
         call: Call[Any, Any],
-        a: Array,
-        b: Array,
+        sizes: DimSizes,
+        a: Any,
+        b: Any,
         dtype: jnp.dtype,
         bias: Array | None = None,
         total: Array | None = None,
     ) -> Array:
         left, right, out = _GROUPS[self.kind]
-        sizes = dict(zip(self.dims(0) + self.dims(1), a.shape + b.shape, strict=True))
-
-        def shape(groups: str) -> list[int]:
-            found = []
-            for group in groups:
-                dims = [size for (label, _), size in sorted(sizes.items()) if label == group]
-                joined = self.as_matrices or group == "T" or not dims
-                found += [math.prod(dims)] if joined else dims
-            return found
-
+        joined = functools.partial(self._joined, sizes)
         ((product,),) = call.run(
             self.names[2],
             epilogues.matmul(
-                a.reshape(shape(left)),
-                b.reshape(shape(right)),
+                joined(left, a),
+                joined(right, b),
                 transpose_a=left[0] != out[0],
                 transpose_b=right[1] != out[1],
-                contract=len(shape(left.replace(out[0], ""))),
-                bias=None if bias is None else bias.reshape(shape("N")),
-                accumulator=None if total is None else total.reshape(shape(out)),
+                contract=len(self._shape(sizes, left.replace(out[0], ""))),
+                bias=joined("N", bias),
+                accumulator=joined(out, total),
                 out_dtype=dtype,
                 paired=self.paired,
             ),
         )
         return product.reshape([sizes[dim] for dim in self.dims(2)])
+
+
+def _values(x: Any) -> Array:
+    return x.qvalue if isinstance(x, Quantized) else x

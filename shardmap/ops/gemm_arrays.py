@@ -9,20 +9,21 @@ from jax import Array
 from ..sharding.layouts import MeshSizes
 from ..sharding.planner import GemmPlan, plan_gemm
 from ..specs import GemmSpecs, make_spec
-from .arguments import as_float_array, expect_shape, expect_widths
+from .arguments import as_float_array, as_weight, expect_shape, expect_widths
+from .weights import spec_of
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class GemmArrays:
     x: Array
-    w: Array
+    w: Any
     bias: Array | None
     contract: int = dataclasses.field(metadata={"static": True})
 
     @classmethod
     def parse(cls, x: Any, w: Any, bias: Any, contract: int) -> "GemmArrays":
-        x, w = as_float_array("x", x), as_float_array("w", w)
+        x, w = as_float_array("x", x), as_weight("w", w)
         if type(contract) is not int or not 1 <= contract <= min(x.ndim, w.ndim):
             raise ValueError(
                 f"contract is {contract!r}, while x has rank {x.ndim} and w has rank {w.ndim}. "
@@ -48,9 +49,12 @@ class GemmArrays:
     def plan(self, specs: GemmSpecs, mesh: MeshSizes) -> GemmPlan:
         return plan_gemm(specs, mesh, self.x.shape, self.w.shape, self.contract)
 
+    @property
+    def parameters(self) -> dict[str, Any]:
+        """By their names in the plan."""
+        return {"w": self.w, "bias": self.bias}
+
     def partition_specs(self, plan: GemmPlan) -> Any:
         """A PartitionSpec in place of each array."""
-        specs: list[Any] = [make_spec(each.stored) for each in (plan.x, plan.w, plan.bias)]
-        return GemmArrays(
-            specs[0], specs[1], None if self.bias is None else specs[2], self.contract
-        )
+        x: Any = make_spec(plan.x.stored)
+        return GemmArrays(x, spec_of(plan.w, self.w), spec_of(plan.bias, self.bias), self.contract)

@@ -1,6 +1,7 @@
 """How a GEMM's plan is carried out at given sizes: in what chunks, and on which rings."""
 
 import dataclasses
+import functools
 import math
 
 from jax import export
@@ -11,9 +12,10 @@ from ..sharding.resharding import Step
 from ..specs import GemmSpecs
 from .call import Call
 from .chunks import Chunks
-from .collective_matmul import CollectiveMatmul, Kind
+from .collective_matmul import CollectiveMatmul
 from .gemm_arrays import GemmArrays
 from .overlap import MAX_DEVICES, Choice, OverlapPolicy, Sizes, Work
+from .recipes import Kind
 
 type GemmCall = Call[GemmSpecs, GemmPlan]
 
@@ -38,7 +40,8 @@ def schedule_gemm(call: GemmCall, arrays: GemmArrays) -> GemmSchedule:
     ranks = arrays.x.ndim - contract, contract, arrays.w.ndim - contract
     scheduler = _Scheduler(call, arrays, _chunks(call, arrays.x.shape[: ranks[0]]))
     # A weight that is gathered or scattered travels as a matrix, and is multiplied as one.
-    as_matrices = call.plan.w.gather.travels
+    # So is one with scales.
+    as_matrices = call.plan.w.gather.travels or bool(call.scale_block)
     chosen = [
         scheduler.choose(CollectiveMatmul(kind, names, ranks, as_matrices=as_matrices))
         for kind, names in _NAMES.items()
@@ -77,13 +80,15 @@ class _Scheduler:
                 block = scatter.result(self._block(name, self._plan(name).used), devices)
                 size = 0 if any(map(export.is_symbolic_dim, block)) else math.prod(block)
                 merit = devices <= MAX_DEVICES, name[-1] != "w", size * (devices - 1)
-                found.append((merit, which, policy.ring(step, block), size))
+                found.append((merit, which, policy.ring(step, block), size, block[step.dim]))
         if not found:
             return whole, None
-        _, which, ring, size = max(found, key=lambda each: each[0])
+        _, which, ring, size, length = max(found, key=lambda each: each[0])
         ringed, name = whole.on(ring, which), whole.names[which]
         label = name if which == 2 else f"{name} (for {whole.names[2]})"
-        choice = policy.choose((label,), ring, lambda: self._work(ringed, size), name[-1] == "w")
+        cuts = [length // ring.directions] * bool(whole.kind != "dw" and ringed.rings()[1])
+        work = functools.partial(self._work, ringed, size)
+        choice = policy.choose((label,), ring, work, name[-1] == "w", cuts)
         return ringed if choice.rings else whole, choice
 
     def _replaceable(self, matmul: CollectiveMatmul, which: int) -> Step | None:
@@ -108,9 +113,8 @@ class _Scheduler:
         traffic, runs = [], self.chunks.count
         for which, name in enumerate(matmul.names):
             plan, call = self._plan(name), self.call
-            way, dtype = (
-                (plan.reduce, call.reduce_dtype) if which == 2 else (plan.gather, call.dtype)
-            )
+            sent = call.weight_dtype if name == "w" else call.dtype
+            way, dtype = (plan.reduce, call.reduce_dtype) if which == 2 else (plan.gather, sent)
             if not self._is_shared(matmul, name):
                 traffic.append((way, self._block(name, way.source), dtype, runs))
         a, b = (self._block(name, self._plan(name).used) for name in matmul.names[:2])

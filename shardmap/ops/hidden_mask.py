@@ -37,9 +37,13 @@ class HiddenMask:
         """The `[T, F]` of one block of tokens."""
         return None if self.gathered is None else self._spread(self.gathered, chunk, step)
 
-    def gradient(self, chunk: Chunk, step: int, dy: Array, wo: Array, preact: Parts) -> Array:
+    def gradient(
+        self, chunk: Chunk, step: int, dy: Array, wo: Any, preact: Parts, addend: Array | None
+    ) -> Array:
         """One block's term. It costs a seventh product, so only a differentiated mask gets it."""
-        problem = epilogues.matmul(dy, wo, transpose_b=True, out_dtype=jnp.float32)
+        problem = epilogues.matmul(
+            dy, wo, transpose_b=True, accumulator=addend, out_dtype=jnp.float32
+        )
         ((dhidden,),) = self.call.run("dhidden", problem)
         wide = self.gathered.astype(jnp.float32)
         _, pull_back = jax.vjp(lambda mask: self._spread(mask, chunk, step), wide)

@@ -1,32 +1,39 @@
 """The arrays of an MLP: the forms that they come in, and checks that they fit each other."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.sharding import PartitionSpec as P
 
+from ..kernels.quantized import Quantized
 from ..kernels.spec import Parts
-from ..sharding.layouts import Layout, MeshSizes
+from ..sharding.layouts import MeshSizes
 from ..sharding.planner import MlpPlan, plan_mlp
 from ..specs import MlpSpecs, make_spec
-from .arguments import as_array, as_float_array, expect_shape, expect_widths
+from .arguments import as_array, as_float_array, as_weight, expect_shape, expect_widths
+from .lora import Adapters
+from .weights import spec_of
 
 
 class MlpArrays(NamedTuple):
-    """Without biases, `bi` is empty. `mask` has the rank of `x`."""
+    """Without biases, `bi` is empty. `mask` has the rank of `x`. A weight may be `Quantized`."""
 
     x: Array
-    wi: Parts
-    wo: Array
+    wi: Any
+    wo: Any
     bi: Parts
     bo: Array | None
     mask: Array | None
+    lora: Adapters = Adapters()
 
     @classmethod
-    def parse(cls, x: Any, wi: Any, wo: Any, bi: Any, bo: Any, mask: Any) -> "MlpArrays":
-        x, wi, wo = as_float_array("x", x), one_or_pair("wi", wi), as_float_array("wo", wo)
+    def parse(
+        cls, x: Any, wi: Any, wo: Any, bi: Any, bo: Any, mask: Any, lora: Any = None, scale: Any = 1
+    ) -> "MlpArrays":
+        x, wi, wo = as_float_array("x", x), one_or_pair("wi", wi, as_weight), as_weight("wo", wo)
         if x.ndim < 1:
             raise ValueError("x is a scalar. Give it the shape [..., D].")
         shape = wi[0].shape
@@ -50,7 +57,9 @@ class MlpArrays(NamedTuple):
             bo = as_float_array("bo", bo)
             expect_shape("bo", bo.shape, (d,), "[D]", f"x has shape {x.shape}")
         mask = None if mask is None else _mask(mask, (*x.shape[:-1], f))
-        return cls(x, wi, wo, bi, bo, mask)
+        return cls(
+            x, wi, wo, bi, bo, mask, Adapters.parse(lora, scale, d, f, fused or len(wi) == 2)
+        )
 
     @property
     def gated(self) -> bool:
@@ -64,46 +73,52 @@ class MlpArrays(NamedTuple):
         mask_shape = None if self.mask is None else self.mask.shape
         return plan_mlp(specs, mesh, self.x.shape, self.wi[0].shape, mask_shape)
 
+    @property
+    def parameters(self) -> dict[str, Any]:
+        """By their names in the plan."""
+        return {"wi": self.wi, "wo": self.wo, "bi": self.bi, "bo": self.bo} | self.lora._asdict()
+
     def partition_specs(self, plan: MlpPlan) -> Any:
         """A PartitionSpec in place of each array."""
-        specs: list[Any] = [
-            make_spec(plan.x.stored),
-            specs_of_parts(plan.wi.stored, len(self.wi), self.wi[0].ndim == 3),
-            make_spec(plan.wo.stored),
-            specs_of_parts(plan.bi.stored, len(self.bi), self.wi[0].ndim == 3),
-            None if self.bo is None else make_spec(plan.bo.stored),
-            None if self.mask is None else make_spec(plan.mask.source),
-        ]
-        return MlpArrays(*specs)
+        own = [spec_of(getattr(plan, name), arrays) for name, arrays in self.parameters.items()]
+        mask: Any = None if self.mask is None else make_spec(plan.mask.source)
+        x: Any = make_spec(plan.x.stored)
+        return MlpArrays._make([x, *own[:4], mask, Adapters(*own[4:])])
 
-    def as_pairs(self) -> "MlpArrays":
-        """With `[D, 2, F]` and `[2, F]` taken apart."""
-        wi, bi = (
-            tuple(x[..., i, :] for x in parts for i in (0, 1)) for parts in (self.wi, self.bi)
+
+def as_pairs[A](arrays: A) -> A:
+    """With the gate/up axis of `wi` and `bi` taken apart."""
+    given: Any = arrays
+    wi, bi = (
+        tuple(
+            x.part(i) if isinstance(x, Quantized) else x[..., i, :] for x in parts for i in (0, 1)
         )
-        return self._replace(wi=wi, bi=bi)
-
-    def stacked(self) -> "MlpArrays":
-        """The inverse of `as_pairs`."""
-        wi, bi = ((jnp.stack(parts, -2),) if parts else () for parts in (self.wi, self.bi))
-        return self._replace(wi=wi, bi=bi)
+        for parts in (given.wi, given.bi)
+    )
+    return given._replace(wi=wi, bi=bi)
 
 
-def specs_of_parts(layout: Layout, count: int, stacked: bool) -> tuple[P, ...]:
-    """For `count` arrays that hold a gate with this layout and its up."""
-    return (make_spec((*layout[:-1], (), layout[-1]) if stacked else layout),) * count
+def stacked[A](arrays: A) -> A:
+    """The inverse of `as_pairs`, for gradients."""
+    given: Any = arrays
+    wi, bi = (parts and (jnp.stack(parts, -2),) for parts in (given.wi, given.bi))
+    return given._replace(wi=wi, bi=bi)
 
 
-def one_or_pair(name: str, value: Any) -> tuple[Array, ...]:
-    if not isinstance(value, tuple | list):
-        return (as_float_array(name, value),)
+def one_or_pair(name: str, value: Any, parse: Callable[[str, Any], Any] = as_float_array) -> Parts:
+    if not isinstance(value, tuple | list) or hasattr(value, "qvalue"):
+        return (parse(name, value),)
     if len(value) != 2:
         raise ValueError(f"{name} has {len(value)} entries. Pass one array, or a (gate, up) pair.")
-    gate, up = (as_float_array(f"{name}[{i}]", array) for i, array in enumerate(value))
-    if (gate.shape, gate.dtype) != (up.shape, up.dtype):
+    gate, up = (parse(f"{name}[{i}]", array) for i, array in enumerate(value))
+    forms = [
+        " scaled by ".join(f"{x.dtype}{list(x.shape)}" for x in jax.tree.leaves(part))
+        for part in (gate, up)
+    ]
+    if forms[0] != forms[1] or jax.tree.structure(gate) != jax.tree.structure(up):
         raise ValueError(
-            f"{name} pairs a gate of {gate.dtype}{list(gate.shape)} with an up of "
-            f"{up.dtype}{list(up.shape)}. Give both one shape and one type."
+            f"{name} pairs a gate of {forms[0]} with an up of {forms[1]}. Give both one shape and "
+            "one type."
         )
     return gate, up
 

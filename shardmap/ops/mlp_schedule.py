@@ -67,7 +67,10 @@ def schedule_mlp(call: MlpCall, arrays: MlpArrays) -> MlpSchedule:
     token_ring, blocks = None, 1
     if steps := sorted(plan.x.gather.steps, key=lambda step: step.dim):
         ring = policy.ring(steps[0], sizes.x)
-        choices.append(policy.choose(("x", "y", "dy", "dx"), ring, sizes.around_tokens, False))
+        cuts = [sizes.x[1] // ring.directions] * ring.dim
+        choices.append(
+            policy.choose(("x", "y", "dy", "dx"), ring, sizes.around_tokens, False, cuts)
+        )
         if choices[-1].rings:
             counts = (n for n in range(_WIDTH_BLOCKS, 0, -1) if sizes.x[0] % n == 0)
             token_ring, blocks = ring, next(counts) if ring.dim else ring.devices
@@ -81,13 +84,16 @@ def schedule_mlp(call: MlpCall, arrays: MlpArrays) -> MlpSchedule:
             choices.append(Choice(names, False, reason))
         else:
             work = functools.partial(sizes.around_weights, rings[0], rings[1])
-            choices.append(policy.choose(names, rings[0], work, True))
+            sides = (d, f)[rings[0].dim], (f, d)[rings[1].dim]
+            cuts = [n // (r.devices * r.directions) for n, r in zip(sides, rings, strict=True) if r]
+            choices.append(policy.choose(names, rings[0], work, True, cuts))
             wi_ring, wo_ring = rings if choices[-1].rings else (None, None)
 
     # A TPU would copy a gathered `[D, 2, F]` to multiply by it, and all-reduce its gradient.
     travels = plan.wi.gather.travels
     stacked = arrays.wi[0].ndim == 3
-    as_pairs = stacked and travels and (policy.platform == "tpu" or wi_ring is not None)
+    copies = travels and (policy.platform == "tpu" or wi_ring is not None)
+    as_pairs = stacked and (copies or bool(call.scale_block))  # Gate and up have their own scales.
     paired = as_pairs or len(arrays.wi) == 2
     with_wi = functools.partial(
         CollectiveMatmul, ranks=(1, 1, 1 + (stacked and not as_pairs)), paired=paired
@@ -182,6 +188,6 @@ class MlpSizes:
         whole = self.arrays.wo.shape
         for weight, shape in [(plan.wi, whole[::-1])] * self.parts + [(plan.wo, whole)]:
             stored, used = (call.mesh_sizes.block(shape, x) for x in (weight.stored, weight.used))
-            traffic += [(weight.gather, stored, call.dtype, 2)]
+            traffic += [(weight.gather, stored, call.weight_dtype, 2)]
             traffic += [(weight.reduce, used, call.reduce_dtype, 1)]
         return Work(matmuls, traffic, block, gathers, sums, chunks)

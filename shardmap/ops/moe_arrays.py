@@ -8,16 +8,17 @@ from ..kernels.spec import Parts
 from ..sharding.layouts import MeshSizes
 from ..sharding.moe_planner import MoePlan, plan_moe
 from ..specs import MoeSpecs, make_spec
-from .arguments import as_float_array, as_integer_array, expect_shape, expect_widths
-from .mlp_arrays import first_bias, one_or_pair, specs_of_parts
+from .arguments import as_float_array, as_integer_array, as_weight, expect_shape, expect_widths
+from .mlp_arrays import first_bias, one_or_pair
+from .weights import spec_of
 
 
 class MoeArrays(NamedTuple):
     """Without biases, `bi` is empty. A gradient has no `ids`."""
 
     x: Array
-    wi: Parts
-    wo: Array
+    wi: Any
+    wo: Any
     ids: Any
     weights: Array
     bi: Parts
@@ -27,7 +28,7 @@ class MoeArrays(NamedTuple):
     def parse(
         cls, x: Any, wi: Any, wo: Any, ids: Any, weights: Any, bi: Any, bo: Any
     ) -> "MoeArrays":
-        x, wi, wo = as_float_array("x", x), one_or_pair("wi", wi), as_float_array("wo", wo)
+        x, wi, wo = as_float_array("x", x), one_or_pair("wi", wi, as_weight), as_weight("wo", wo)
         ids = as_integer_array("expert_ids", ids, "it comes before expert_weights")
         weights = as_float_array("expert_weights", weights)
         if x.ndim < 1:
@@ -73,14 +74,13 @@ class MoeArrays(NamedTuple):
     def plan(self, specs: MoeSpecs, mesh: MeshSizes) -> MoePlan:
         return plan_moe(specs, mesh, self.x.shape, self.wi[0].shape)
 
+    @property
+    def parameters(self) -> dict[str, Any]:
+        """By their names in the plan."""
+        return {"wi": self.wi, "wo": self.wo, "bi": self.bi, "bo": self.bo}
+
     def partition_specs(self, plan: MoePlan) -> Any:
         """A PartitionSpec in place of each array."""
-        specs: list[Any] = [
-            make_spec(plan.x.stored),
-            specs_of_parts(plan.wi.stored, len(self.wi), self.stacked),
-            make_spec(plan.wo.stored),
-            *[make_spec(plan.gather.choices.stored)] * 2,
-            specs_of_parts(plan.bi.stored, len(self.bi), self.stacked),
-            None if self.bo is None else make_spec(plan.bo.stored),
-        ]
-        return MoeArrays(*specs)
+        own = {name: spec_of(getattr(plan, name), x) for name, x in self.parameters.items()}
+        tokens: list[Any] = [make_spec(each.stored) for each in (plan.x, plan.gather.choices)]
+        return MoeArrays(x=tokens[0], ids=tokens[1], weights=tokens[1], **own)

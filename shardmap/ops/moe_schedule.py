@@ -9,13 +9,14 @@ from typing import Any, NamedTuple
 
 from jax import export, lax
 
-from ..kernels.groups import padded_rows
+from ..kernels.groups import Groups, padded_rows
 from ..kernels.spec import round_up
 from ..sharding.layouts import flat
 from ..sharding.moe_planner import MoePlan, TokenPlan
 from ..specs import MoeSpecs
 from .call import Call
 from .cost_model import collective_seconds
+from .eight_bits import UsedRows
 from .moe_arrays import MoeArrays
 
 type MoeCall = Call[MoeSpecs, MoePlan]
@@ -49,6 +50,12 @@ class MoeChunk:
     even_rows: int
     block: int
 
+    def used_rows(self, call: MoeCall, groups: Groups) -> UsedRows:
+        """One window holds a usual routing, with its padding."""
+        usual = round_up(self.even_rows * 5 // 4 + 1, self.block) + groups.number * self.block
+        on_gpu = getattr(call.dispatcher.device, "platform", None) != "tpu"
+        return UsedRows(groups.offsets[-1], usual if 2 * usual < self.rows else self.rows, on_gpu)
+
 
 @dataclasses.dataclass(frozen=True)
 class MoeSchedule:
@@ -57,6 +64,7 @@ class MoeSchedule:
     experts: int
     chunks: tuple[MoeChunk, ...]
     overlap: bool
+    as_pairs: bool  # Gate and up have their own scales.
 
     def run[S](
         self,
@@ -105,6 +113,8 @@ def schedule_moe(call: MoeCall, arrays: MoeArrays) -> MoeSchedule:
     def chunk(start: int, stop: int) -> MoeChunk:
         total = (stop - start) * senders * k
         block = call.dispatcher.block_rows(total / experts)
+        if (quant := call.options.quant).operand_types("y") or quant.operand_types("dx"):
+            block = max(block, 128, quant.tile_size or 0)  # One step of an 8-bit kernel.
         rows, capacity = padded_rows(total, held, block), None
         if factor is not None:
             # As the decimal that was written: in binary, 1.1 * 10 is over 11.
@@ -123,6 +133,7 @@ def schedule_moe(call: MoeCall, arrays: MoeArrays) -> MoeSchedule:
         experts,
         tuple(itertools.starmap(chunk, itertools.pairwise(edges))),
         call.options.overlap is not False,
+        arrays.stacked and bool(call.scale_block),
     )
 
 

@@ -15,10 +15,12 @@ from jax.typing import DTypeLike
 
 from ..kernels import dispatch
 from ..kernels.spec import FLOATS
+from .recipes import Quant, QuantLike
 
 type Overlap = bool | Literal["auto"]
 type Transport = Literal["auto", "ragged", "gather"]
 type Save = Literal["preact", "nothing"]
+type Indivisible = Literal["error", "replicate"]
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -33,6 +35,8 @@ class Options:
     overlap: Overlap = "auto"
     save: Save = "preact"
     chunks: int = 1
+    quant: QuantLike = None
+    indivisible: Indivisible = "error"
 
     @classmethod
     def among(cls, arguments: Mapping[str, Any]) -> Self:
@@ -47,6 +51,7 @@ class Options:
         _check_choice("backend", self.backend, dispatch.NAMES)
         _check_choice("overlap", self.overlap, ("auto", True, False))
         _check_choice("save", self.save, ("preact", "nothing"))
+        _check_choice("indivisible", self.indivisible, ("error", "replicate"))
         _check_flag("interpret", self.interpret)
         chunks = self.chunks
         if isinstance(chunks, bool) or not isinstance(chunks, int | np.integer) or chunks < 1:
@@ -62,6 +67,7 @@ class Options:
             reduce_dtype=_float_type("reduce_dtype", reduce_dtype),
             precision=_precision(self.precision),
             chunks=int(chunks),
+            quant=Quant.parse(self.quant),
         )
 
 

@@ -87,17 +87,25 @@ class OverlapPolicy:
         return Ring(step.axes, step.dim, devices, directions if halves else 1)
 
     def choose(
-        self, arrays: tuple[str, ...], ring: Ring, work: Callable[[], Work], for_weight: bool
+        self,
+        arrays: tuple[str, ...],
+        ring: Ring,
+        work: Callable[[], Work],
+        for_weight: bool,
+        cuts: Sequence[int] = (),
     ) -> Choice:
+        """`cuts` has the length of each stretch of a weight that the ring would take at a time."""
         devices, overlap = ring.devices, self.call.options.overlap
         modelled = self.call.modelled and not any(map(export.is_symbolic_dim, self.shape))
         chip = self.chip if modelled else None
-        times = self._seconds(chip, work(), devices) if chip else ()
+        times = self._seconds(chip, work(), devices, for_weight) if chip else ()
         use = False
         if overlap is False:
             reason = "overlap=False"
         elif devices > MAX_DEVICES:
             reason = f"a ring is unrolled for at most {MAX_DEVICES} devices, not {devices}"
+        elif self.call.scale_block and any(cut % self.call.scale_block for cut in cuts):
+            reason = f"a ring would cut the blocks of {self.call.scale_block} that share a scale"
         elif overlap is True:
             use, reason = True, "overlap=True"
         elif chip is None:
@@ -112,15 +120,16 @@ class OverlapPolicy:
             reason = f"{chip.name} is modelled at {ringed} with rings and {whole} without"
         return Choice(arrays, use, reason, *times)
 
-    def _seconds(self, chip: Chip, work: Work, devices: int) -> tuple[float, ...]:
+    def _seconds(self, chip: Chip, work: Work, devices: int, for_weight: bool) -> tuple[float, ...]:
         """Without the ring and with it."""
-        dtype, whole = self.call.dtype, 0.0
+        call, whole = self.call, 0.0
+        dtype = (call.options.quant.operand_types("y") or [call.dtype])[0]
         for resharding, block, sent_as, runs in work.traffic:
             for step in resharding.steps:
                 count = self.call.mesh_sizes.count(step.axes)
                 if step.kind != "slice":
-                    sent = math.prod(block) * sent_as.itemsize
-                    whole += runs * collective_seconds(chip, step.kind, sent, count)
+                    size = math.prod(block) * sent_as.itemsize
+                    whole += runs * collective_seconds(chip, step.kind, size, count)
                 block = step.result(block, count)
         uncut = cut = 0.0
         for sizes, dim in work.matmuls:
@@ -130,7 +139,8 @@ class OverlapPolicy:
                 accumulated = 8 * sizes[0] * sizes[2] * (dim == 1)  # Read and written, in f32.
                 uncut += alone
                 cut += devices * matmul_seconds(chip, piece, dtype, accumulated)
-        operand, term = (work.block * t.itemsize for t in (dtype, self.call.reduce_dtype))
+        sent = call.weight_dtype if for_weight else call.dtype, call.reduce_dtype
+        operand, term = (work.block * t.itemsize for t in sent)
         transfer = work.gathers * collective_seconds(chip, "all-gather", operand, devices)
         transfer += work.sums * collective_seconds(chip, "all-gather", term, devices)
         additions = work.sums * 3 * devices * term / chip.bandwidth  # Two reads and a write.

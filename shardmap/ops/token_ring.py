@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from ..comm.collectives import reshard
+from ..kernels.quantized import Quantized
 from ..sharding.resharding import Resharding
 from .mlp_schedule import MlpCall, MlpSchedule
 
@@ -36,7 +37,7 @@ def around_token_ring[S](
         state: before the first block.
         result: the name of what `finish` makes.
         finish: the last product, by `weight` or by a part of its D.
-        weight: an array, or a pair.
+        weight: a pytree of arrays.
         d: which dimension of the weight is D.
     """
     plan, ring = call.plan.x, schedule.token_ring
@@ -64,7 +65,9 @@ def around_token_ring[S](
         # While one block of rows is summed, a stretch of D at a time, the next is gathered.
         def term(inner: Any, step: int) -> Array:
             pick = functools.partial(ring.on(d).pick, step=step)
-            return finish(inner, jax.tree.map(pick, weight))
+            return finish(
+                inner, jax.tree.map(pick, weight, is_leaf=lambda w: isinstance(w, Quantized))
+            )
 
         blocks = list(zip(*(jnp.split(x, schedule.blocks) for x in tokens.values()), strict=True))
         held, totals = gather(plan.gather, blocks[0]), []

@@ -1,6 +1,8 @@
 """`plan`: the collectives and matmuls that `mlp`, `gemm` or `moe` will run."""
 
 import dataclasses
+import re
+import types
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -11,17 +13,19 @@ from jax.sharding import AbstractMesh
 from jax.typing import DTypeLike
 
 from ..comm import meshes
+from ..fsdp_gemm import adapter_gemms
 from ..kernels.activations import ActivationLike
 from ..kernels.dispatch import describe
 from ..kernels.hardware import chip_named
-from ..ops.arguments import Shaped
+from ..ops.arguments import Shaped, reduced_axes
 from ..ops.call import Arrays, prepare
 from ..ops.gemm_arrays import GemmArrays
 from ..ops.mlp_arrays import MlpArrays
 from ..ops.moe_arrays import MoeArrays
 from ..ops.moe_schedule import MoeSchedule, TransportChoice
-from ..ops.options import MoeOptions, Options, Overlap, Save, Transport
+from ..ops.options import Indivisible, MoeOptions, Options, Overlap, Save, Transport
 from ..ops.overlap import Choice
+from ..ops.recipes import Quant, QuantLike
 from ..sharding.traffic import bytes_sent
 from ..specs import AnySpecs, GemmSpecs, MlpSpecs, MoeSpecs, SpecError
 from ..tables import format_bytes, format_table, printable
@@ -29,11 +33,12 @@ from .tracing import Phase, Trace, trace
 
 # An MLP's collectives are listed in this order, and a GEMM's in that, wherever each is traced.
 _MLP_ORDER = "hidden_mask wi wo bi dy x y dx dwi dwo dbi dbo".split()  # noqa: SIM905
+_SUFFIXES = r",.*|_(max|scale|a|b)$"  # Scales and adapters go with their weight.
 _GEMM_ORDER = {"forward": ["x", "w", "y"], "backward": ["dy", "w", "dx", "x", "dw", "dbias"]}
 # For each kind of specs, its arrays, and their names among the arguments of `plan`.
 _ARRAYS: dict[type, tuple[Any, tuple[str, ...]]] = {
-    MlpSpecs: (MlpArrays, ("x", "wi", "wo", "bi", "bo", "hidden_mask")),
-    GemmSpecs: (GemmArrays, ("x", "w", "bias")),
+    MlpSpecs: (MlpArrays, ("x", "wi", "wo", "bi", "bo", "hidden_mask", "lora")),
+    GemmSpecs: (GemmArrays, ("x", "w", "bias", "lora")),
     MoeSpecs: (MoeArrays, ("x", "wi", "wo", "expert_ids", "expert_weights", "bi", "bo")),
 }
 
@@ -45,7 +50,8 @@ class Collective:
     Attributes:
         phase: `"forward"` or `"backward"`.
         array: what travels, such as `"x"`, or `"dwi"` for the gradient of `wi`.
-            `"dy, x"` is both, stacked on a ring.
+            `"dy, x"` is both, stacked on a ring. In 8 bits, `"wi_max"` is the maxima of `wi`, of
+            which an all-reduce takes the largest, and `"wi_scale"` its scales.
         kind: `"all-gather"`, `"reduce-scatter"`, `"all-reduce"`, `"collective-permute"` or
             `"ragged-all-to-all"`, whose size is that under an even routing.
         axes: the mesh axes, from major to minor.
@@ -111,7 +117,7 @@ class Plan:
             by_array = traced.sent(phase)
             if not isinstance(traced.arrays, MoeArrays):
                 order = _MLP_ORDER if isinstance(traced.arrays, MlpArrays) else _GEMM_ORDER[phase]
-                by_array.sort(key=lambda sent: order.index(sent[0].array.split(",")[0]))
+                by_array.sort(key=lambda sent: order.index(re.sub(_SUFFIXES, "", sent[0].array)))
             for sent, runs in by_array:
                 total = runs * bytes_sent(
                     sent.kind, sent.operand_bytes, call.mesh_sizes.count(sent.axes)
@@ -215,6 +221,10 @@ def plan(
     capacity_factor: float | None = None,
     weight_inputs: bool = False,
     with_stats: bool = False,
+    quant: QuantLike = None,
+    lora: Any = None,
+    lora_scale: Any = 1.0,
+    indivisible: Indivisible = "error",
 ) -> Plan:
     """The collectives and matmuls that `mlp`, `gemm` or `moe` runs under `specs`. Needs no devices.
 
@@ -225,7 +235,7 @@ def plan(
 
     `mesh` may also be a mapping from axis names to sizes. `chip`, such as `"h100"` or `"v5p"`,
     stands in for the mesh's devices in the choice of rings, transports and backends. The rest is as
-    for those functions.
+    for those functions. With `lora`, the weights count as frozen.
     """
     arguments = dict(locals())
     if not (kinds := [found for of, found in _ARRAYS.items() if isinstance(specs, of)]):
@@ -248,18 +258,33 @@ def plan(
     sized = any(value is not None for value in given)
     if not sized:
         options = options.resolved(jnp.bfloat16)
-        given = _any_shapes(specs, 4 * options.chunks * max(mesh.size, 1), contract)
+        unit = Quant.parse(quant).tile_size or 2
+        given = _any_shapes(specs, 2 * unit * options.chunks * max(mesh.size, 1), contract)
     if kind is MoeArrays:
         given[3] = _stand_in(given[3], jnp.int32)
         given[4] = getattr(given[3], "shape", None) if given[4] is None else given[4]
-    arrays: Arrays = kind.parse(*map(_stand_in, given), *[contract] * (kind is GemmArrays))
+    given = list(map(_stand_in, given))
+    adapter = given.pop() if kind is GemmArrays else None
+    arrays: Arrays = kind.parse(*given, *[contract] * (kind is GemmArrays))
     call = prepare(arrays, specs, mesh, options, activation)
     if sized:
-        return Plan.of(trace(call, arrays))
+        found = Plan.of(trace(call, arrays, () if lora is None else ("w", "wi", "wo")))
+        return found if adapter is None else _with_adapter(found, call, arrays, adapter)
     # Made-up sizes say nothing of the time that anything takes.
     found = Plan.of(trace(dataclasses.replace(call, modelled=False), arrays))
     sizeless = tuple(dataclasses.replace(c, shape=None, bytes=None) for c in found)
     return dataclasses.replace(found, collectives=sizeless, products=())
+
+
+def _with_adapter(base: Plan, call: Any, arrays: Any, adapter: Any) -> Plan:
+    """A GEMM's adapter is two more GEMMs. What they send is named after their weights."""
+    x, found = arrays.x, list(base)
+    for name, (w, specs, how) in zip("ab", adapter_gemms(call, arrays, adapter, 1), strict=True):
+        own = plan(specs, call.mesh, x, w, **how)
+        found += [dataclasses.replace(c, array=f"{c.array} (lora {name})") for c in own]
+        x = (*x.shape[: -arrays.contract], w.shape[-1]) if name == "a" else x
+    in_order = sorted(found, key=lambda c: c.phase != "forward")
+    return dataclasses.replace(base, collectives=tuple(in_order))
 
 
 def abstract_mesh(
@@ -279,22 +304,32 @@ def abstract_mesh(
 
 def _stand_in(value: Any, dtype: DTypeLike = jnp.bfloat16) -> Any:
     """A shape or anything that has one, as an array that takes no memory."""
+    if isinstance(value, Mapping):
+        return {name: _stand_in(each) for name, each in value.items()}
+    if hasattr(value, "qvalue"):
+        own = {name: _stand_in(getattr(value, name)) for name in ("qvalue", "scale")}
+        rest = {
+            name: getattr(value, name) for name in ("block", "zero_point") if hasattr(value, name)
+        }
+        return types.SimpleNamespace(**own, **rest)
     if isinstance(value, tuple | list):
         if not all(isinstance(size, int | np.integer) for size in value):
             return tuple(map(_stand_in, value))
         return Shaped(tuple(map(int, value)), jnp.dtype(dtype))
-    return Shaped(tuple(value.shape), jnp.dtype(value.dtype)) if hasattr(value, "shape") else value
+    if not hasattr(value, "shape"):
+        return value
+    return Shaped(tuple(value.shape), jnp.dtype(value.dtype), reduced_axes(value))
 
 
 def _any_shapes(specs: AnySpecs, size: int, contract: int) -> list[Any]:
     """Of the ranks that the specs show. Every split divides `size`."""
     if isinstance(specs, MlpSpecs):
         wi = (size, 2, size) if len(specs.wi) > 2 else (size, size)
-        return [(size,) * max(len(specs.x), len(specs.hidden), 2), wi, (size, size), *[None] * 3]
+        return [(size,) * max(len(specs.x), len(specs.hidden), 2), wi, (size, size), *[None] * 4]
     if isinstance(specs, MoeSpecs):
         x, wo = (size,) * max(len(specs.x), 2), (size,) * 3
         wi = (size, size, 2, size) if len(specs.wi) > 3 else wo
         return [x, wi, wo, (*x[:-1], 1), *[None] * 3]
     features = max(len(specs.w) - contract, 1)
     tokens = max(len(specs.x) - contract, len(specs.out) - features, 1)
-    return [(size,) * (tokens + contract), (size,) * (contract + features), None]
+    return [(size,) * (tokens + contract), (size,) * (contract + features), None, None]

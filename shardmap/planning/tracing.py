@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections import Counter
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Literal
 
@@ -15,7 +15,7 @@ from ..comm.recording import Sent, recording
 from ..kernels.backend import Outputs
 from ..kernels.dispatch import Dispatcher
 from ..kernels.spec import Problem
-from ..ops.call import Arrays, Call, Multiplied
+from ..ops.call import Arrays, Call, Multiplied, stored_in_8_bits
 from ..ops.gemm_arrays import GemmArrays
 from ..ops.gemm_schedule import GemmSchedule, schedule_gemm
 from ..ops.mlp_arrays import MlpArrays
@@ -57,7 +57,8 @@ _LAYERS: dict[type, tuple[Any, Any]] = {
 }
 
 
-def trace(call: Call[Any, Any], arrays: Arrays) -> Trace:
+def trace(call: Call[Any, Any], arrays: Arrays, frozen: Iterable[str] = ()) -> Trace:
+    """The `frozen` weights get no gradient, and nor do those that are stored in 8 bits."""
     scheduler, passes = _LAYERS[type(arrays)]
     schedule = scheduler(call, arrays)
     dry = dataclasses.replace(call, dispatcher=_ShapesOnly(**vars(call.dispatcher)))
@@ -71,13 +72,19 @@ def trace(call: Call[Any, Any], arrays: Arrays) -> Trace:
                 y, *rest = passes.forward(dry, schedule, local, call.options.save == "preact")
                 saved = rest[-1:]
         with recording() as events["backward"]:
-            passes.backward(dry, schedule, local, *saved, y)
+            passes.backward(
+                dry, schedule, local, *saved, y, frozen={"mask", *frozen, *stored_in_8_bits(arrays)}
+            )
 
     names, sizes = zip(*(call.mesh_sizes.sizes or [("one", 1)]), strict=True)
     mapped = jax.shard_map(
         both_passes,
         mesh=AbstractMesh(sizes, names, (AxisType.Auto,) * len(names)),
-        in_specs=(arrays.partition_specs(call.plan),),
+        in_specs=(
+            jax.tree.map(
+                lambda s: s.update(reduced=frozenset()), arrays.partition_specs(call.plan)
+            ),
+        ),
         out_specs=None,
         check_vma=False,
     )

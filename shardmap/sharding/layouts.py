@@ -6,9 +6,13 @@ from collections.abc import Container, Iterable
 
 from jax.sharding import PartitionSpec as P
 
+from ..specs import MlpSpecs
+
 type Axes = tuple[str, ...]
 type Layout = tuple[Axes, ...]  # For each dimension, its mesh axes from major to minor.
 type Shape = tuple[int | None, ...]  # None stands for a size that is not known.
+
+_FOR_TOKENS = " To leave such tokens whole, as decoding needs, pass indivisible='replicate'."
 
 
 @dataclasses.dataclass(frozen=True)
@@ -57,10 +61,10 @@ def entry_axes(entry: object) -> Axes:
 def read_spec(name: str, spec: P, shape: Shape, mesh: MeshSizes, faults: list[str]) -> Layout:
     """The layout that `spec` states, less whatever is wrong with it, which goes into `faults`."""
     said = f"specs.{name}={spec}"
-    if spec.reduced or spec.unreduced:
+    if spec.unreduced or (spec.reduced and not name.startswith("w")):
         faults.append(
-            f"{said} has reduced or unreduced axes, which are not supported: every result and "
-            "gradient is summed before it is returned. Remove them."
+            f"{said} has reduced or unreduced axes, and only a weight may have reduced ones. "
+            "Remove them."
         )
     entries = list(spec.partitions)
     if any(entry is P.UNCONSTRAINED for entry in entries):
@@ -95,9 +99,29 @@ def read_spec(name: str, spec: P, shape: Shape, mesh: MeshSizes, faults: list[st
             faults.append(
                 f"{said} splits dimension {dim} of {name}, of size {size}, over {axes}, but "
                 f"{shards} shards do not divide it. Pad it to {size + -size % shards}, or use "
-                "fewer shards."
+                "fewer shards." + _FOR_TOKENS * (name in ("x", "out") and dim < len(shape) - 1)
             )
             while size % mesh.count(axes):
                 axes = axes[:-1]
         layout.append(axes)
     return tuple(layout)
+
+
+def whole_where_indivisible[S](specs: S, tokens: Shape, mesh: MeshSizes) -> S:
+    """With no axes on a token dimension that those of `x`, or a GEMM's `out`, do not divide."""
+
+    def indivisible(spec: P) -> list[int]:
+        counts = (mesh.count(only(entry_axes(entry), mesh.names)) for entry in spec.partitions)
+        return [d for d, (n, size) in enumerate(zip(counts, tokens, strict=False)) if size % n]
+
+    given = vars(specs)
+    # The hidden value of experts has no token dimension.
+    follows = {"x": "x", "out": "out"} | ({"hidden": "x"} if isinstance(specs, MlpSpecs) else {})
+    changes = {
+        name: spec.update(
+            partitions=[None if d in dims else e for d, e in enumerate(spec.partitions)]
+        )
+        for name, spec in given.items()
+        if name in follows and (dims := indivisible(given[follows[name]]))
+    }
+    return dataclasses.replace(specs, **changes)  # type: ignore[type-var]

@@ -18,11 +18,22 @@ class OperandPlan:
         stored: its layout outside.
         gather: from there to the products' layout. For an output, its gradient goes this way.
         reduce: the way back, for an output or an argument's gradient, with its sum.
+        summed: the axes along which devices have terms of that sum.
+        deferred: those of them that `reduce` leaves to the caller.
+        scale: the stored layout of its scales, if it comes in 8 bits.
     """
 
     stored: Layout
     gather: Resharding
     reduce: Resharding
+    summed: Axes = ()
+    deferred: Axes = ()
+    scale: Layout = ()
+
+    def deferring(self, axes: Axes) -> "OperandPlan":
+        steps = plan_resharding(self.used, self.gather.source, without(self.summed, axes)).steps
+        reduce = dataclasses.replace(self.reduce, steps=steps)
+        return dataclasses.replace(self, reduce=reduce, deferred=axes)
 
     @property
     def used(self) -> Layout:
@@ -33,7 +44,7 @@ class OperandPlan:
         gather, reduce = (
             dataclasses.replace(m, columns_from=columns_from) for m in (self.gather, self.reduce)
         )
-        return OperandPlan(self.stored, gather, reduce)
+        return dataclasses.replace(self, gather=gather, reduce=reduce)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -45,6 +56,10 @@ class MlpPlan:
     wo: OperandPlan
     bi: OperandPlan
     bo: OperandPlan
+    wi_a: OperandPlan  # Adapters. Each is split as the side of the weight that it shares.
+    wi_b: OperandPlan
+    wo_a: OperandPlan
+    wo_b: OperandPlan
     hidden: Layout
     gathered: Layout  # The tensor axes on each token dimension of x.
     mask: Resharding
@@ -91,6 +106,10 @@ def plan_mlp(
         wo=plan_operand(wo, (f, ()), flat(tokens), (f_of_wo, wo[1])),
         bi=plan_operand(wi[1:], (f,), flat(tokens), (f_of_wi,)),
         bo=plan_operand(x[-1:], x[-1:], flat(x[:-1])),
+        wi_a=plan_operand((wi[0], ()), ((), ()), flat(tokens) + tensor),
+        wi_b=plan_operand(((), wi[1]), ((), f), flat(tokens), ((), f_of_wi)),
+        wo_a=plan_operand((wo[0], ()), (f, ()), flat(tokens), (f_of_wo, ())),
+        wo_b=plan_operand(((), wo[1]), ((), ()), flat(tokens) + tensor),
         hidden=hidden,
         gathered=gathered,
         mask=plan_strided(mask, (*x[:-1], columns)),
@@ -128,7 +147,8 @@ def plan_operand(
     stored: Layout, used: Layout, summed: Axes, as_if: Layout | None = None
 ) -> OperandPlan:
     start = stored if as_if is None else as_if
-    return OperandPlan(stored, plan_resharding(start, used), plan_resharding(used, start, summed))
+    ways = plan_resharding(start, used), plan_resharding(used, start, summed)
+    return OperandPlan(stored, *ways, summed)
 
 
 def _read_mlp(specs: MlpSpecs, mesh: MeshSizes, x_shape: Shape, wi_shape: Shape) -> list[Layout]:
