@@ -7,6 +7,7 @@ Importing this package loads no Flax and touches no device. `shardmap.nnx`, `sha
 import importlib
 from types import ModuleType
 
+from .auditing.comparison import AuditComparison
 from .auditing.programs import audit, audit_hlo
 from .auditing.report import Audit, CompiledCollective, Finding
 from .expert_mlp import MoeStats, moe
@@ -25,6 +26,7 @@ _keep_nnx_importable()
 __version__ = "0.1.0"
 __all__ = [
     "Audit",
+    "AuditComparison",
     "Collective",
     "CompiledCollective",
     "Finding",

@@ -1,121 +1,141 @@
-"""Finds the activations that a compiled program gathers where its weights would cost less."""
+"""Finds the gathers for a product where moving its other operand would send much less."""
 
 import dataclasses
-import re
+import math
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 
 from ..sharding.traffic import bytes_sent
 from .hlo import Site
-from .hlo_flow import Flow, Gather, Origin, Value, is_product
-from .hlo_groups import first_group
-from .hlo_text import ArrayType, Module, array_types
+from .hlo_dims import Role
+from .hlo_flow import Gather, Operand, Product
+from .verdicts import Remark, Verdict
+from .weights import Placement, Weights
 
-_WEIGHT = re.compile(r"param|kernel|weight|\bw(_?[a-z]?_?\d*|_\w+)\b", re.I)
-_ACTIVATION = re.compile(r"\bd?[xyh]s?\d*\b|input|batch|token|hidden|activation", re.I)
+# How many times the other operand's bytes a gather may send, where it could be meant.
+MUCH = 8
+# The same for tokens, by whether the devices look like FSDP's and whether they are all there are.
+_ALLOWANCES = {(True, True): 1, (True, False): 2, (False, True): MUCH, (False, False): 4 * MUCH}
+_MAX_HEAD = 256  # An attention weight [heads, head size, D] is a stack of matrices too.
 
 
 @dataclasses.dataclass
-class GatheredActivation:
-    """A gather that feeds products.
+class _Weighed:
+    """A gather, over all the products that it feeds.
 
     Attributes:
-        gather: which.
-        instead: what one device would send for those products' weights, at most.
-        certain: False if it might be the weight, and the other operand the activation.
+        instead: what one device would send, at most, if their other operands moved.
+        certain: whether it is known to be an activation.
+        stays_split: whether its devices split the other operand, as in tensor parallelism.
     """
 
-    gather: Gather
     instead: int = 0
     certain: bool = False
+    stays_split: bool = False
 
 
-def gathered_activations(
-    module: Module, runs: dict[str, int], flow: Flow, shards: Callable[[Site, int | None], int]
-) -> list[GatheredActivation]:
-    """`shards` says into how many parts a site's devices split the parameter of some number."""
-    found: dict[tuple[int, int], GatheredActivation] = {}
-    for times, result, sides in _products(module, runs, flow):
-        for (array, origin), (weight, other) in (sides, sides[::-1]):
-            for gather in _gathers_of(array, origin):
-                site, group = gather.site, members(gather.site, module)
-                twins = [g for g in _gathers_of(weight, other) if members(g.site, module) == group]
-                is_activation = _is_activation(gather, origin, other, weight)
-                if twins and _both_sum_over_tokens(gather, twins[0]):
-                    # A weight's gradient could be summed afterwards. Each operand bears half.
-                    is_activation = True
-                    instead = bytes_sent("all-reduce", result.bytes, site.devices) // 2
-                else:
-                    size = min(weight.bytes, weight.size * _width(flow, gather))
-                    parts = 1 if twins else shards(site, other.number)
-                    instead = bytes_sent("all-gather", size, parts)
-                if is_activation is not False:
-                    entry = found.setdefault((id(site), gather.operand), GatheredActivation(gather))
-                    entry.instead += times * instead
-                    entry.certain |= bool(is_activation)
-    return list(found.values())
+class GatherJudge:
+    """`sent` gives the bytes of one operand of a site, and `width` those of one element."""
+
+    def __init__(
+        self,
+        products: list[Product],
+        weights: Weights,
+        placement: Placement,
+        sent: Callable[[Site, int], int],
+        width: Callable[[Site, int], float],
+    ) -> None:
+        self._placement, self._sent, self._width = placement, sent, width
+        self._activations: dict[Gather, _Weighed] = defaultdict(_Weighed)
+        self._experts: dict[Gather, int] = defaultdict(int)
+        self._weights: set[Gather] = set()
+        for product in products:
+            for own, other in product.each_way:
+                for gather, role in own.gathers:
+                    self._weigh(product, own, other, gather, role, weights)
+
+    def _weigh(
+        self,
+        product: Product,
+        own: Operand,
+        other: Operand,
+        gather: Gather,
+        role: Role,
+        weights: Weights,
+    ) -> None:
+        site, width = gather.site, self._width(*gather)
+        is_weight = weights.is_weight(gather, own, other)
+        twins = [
+            role
+            for twin, role in other.gathers
+            if twin != gather and twin.site.members == site.members
+        ]
+        matrix = _experts_matrix(gather, own, role, product.ragged)
+        if matrix and (is_weight or (product.ragged and not own.origin.depth)):
+            # Tokens go to their experts, or come back, at the narrower of the two widths.
+            rows = other.extent("free") * other.extent("batch")
+            routed = bytes_sent("all-to-all", int(rows * min(matrix) * width), site.devices)
+            self._experts[gather] += product.runs * routed
+        elif role == "contracted" and "contracted" in twins:
+            # As for a weight's gradient, which could be summed afterwards. Each operand bears half.
+            summed = bytes_sent("all-reduce", product.result.bytes, site.devices)
+            self._activations[gather].instead += product.runs * summed // 2
+            self._activations[gather].certain = True
+        elif is_weight:
+            self._weights.add(gather)
+        elif role == "free":  # Moving a weight cannot make up for the other's features.
+            parts = 1 if twins else self._placement.shards(other, site)
+            size = int(min(other.array.bytes, other.array.size * width))
+            found = self._activations[gather]
+            found.instead += product.runs * bytes_sent("all-gather", size, parts)
+            found.certain |= is_weight is False
+            found.stays_split |= parts > 1
+
+    def judge(
+        self, stated: Callable[[Site], bool], devices: int, resharded: set[bytes]
+    ) -> Iterator[Verdict | Remark]:
+        """A layout is changed for a whole layer, so gathers of one kind are weighed together.
+
+        `resharded` has the members of faulty all-to-alls, around which XLA gathers weights too.
+        """
+        for gather, instead in self._experts.items():
+            if (sent := self._sent(*gather)) > instead and not stated(gather.site):
+                yield Verdict("expert-gather", *gather, sent - instead)
+        fsdp: dict[bytes, int] = defaultdict(int)
+        for gather in self._weights - self._activations.keys():
+            if gather.site.members not in resharded:
+                fsdp[gather.site.members] += self._sent(*gather)
+        kinds = defaultdict(list)
+        for gather, found in self._activations.items():
+            site = gather.site
+            kinds[site.members, stated(site), found.certain, found.stays_split].append(gather)
+        for (members, is_stated, certain, stays_split), gathers in kinds.items():
+            site = gathers[0].site
+            sent = sum(self._sent(*gather) for gather in gathers)
+            instead = sum(self._activations[gather].instead for gather in gathers)
+            allowance = 1 if certain else MUCH
+            if stays_split:
+                # Tensor parallelism gathers tokens too. It takes one axis, on which no other layer
+                # gathers weights, and leaves the other axes to split the batch.
+                is_fsdp = len(self._placement.axes[site]) > 1 or fsdp[members] * MUCH >= instead
+                is_all = site.devices == devices
+                allowance = max(allowance, _ALLOWANCES[is_fsdp, is_all])
+            if sent > allowance * instead and not is_stated:
+                for gather in gathers:
+                    if (cost := self._sent(*gather) - self._activations[gather].instead) > 0:
+                        yield Verdict("activation-gather", *gather, cost)
+            elif sent > instead and certain:
+                yield Remark("tensor-parallel", *gathers[0], sent, instead)
 
 
-def members(site: Site, module: Module) -> frozenset[int]:
-    """Equal for two sites that join the same devices."""
-    return frozenset(first_group(site.instruction, module.devices).tolist())
-
-
-def _products(
-    module: Module, runs: dict[str, int], flow: Flow
-) -> Iterator[tuple[int, ArrayType, list[tuple[ArrayType, Origin]]]]:
-    """How often each runs, its result, and its first two matrices."""
-    for name, times in runs.items():
-        for product in filter(is_product, module.computations[name].values()):
-            sides = []
-            for operand in product.operands[:4]:
-                instruction = flow.instruction(value := Value(name, operand))
-                arrays = array_types(instruction.result) if instruction else []
-                if arrays and len(arrays[0].shape) > 1:
-                    sides.append((arrays[0], flow.origin(value)))
-            if len(sides) > 1 and (results := array_types(product.result)):
-                yield times, results[0], sides[:2]
-
-
-def _gathers_of(array: ArrayType, origin: Origin) -> tuple[Gather, ...]:
-    """A small gathered array, such as a norm's scale, is not the operand that it went into."""
-    gathers = origin.gathers
-    is_operand = gathers and 2 * gathers[0].size >= array.size and len(gathers[0].shard.shape) > 1
-    return gathers if is_operand else ()
-
-
-def _width(flow: Flow, gather: Gather) -> int:
-    """The bytes of an element, as the activation travels. A weight could travel likewise."""
-    dtype = flow.narrow_type(gather.site, gather.operand) or gather.shard.dtype
-    return ArrayType(dtype, ()).bytes
-
-
-def _both_sum_over_tokens(a: Gather, b: Gather) -> bool:
-    distinct = a.site is not b.site or a.operand != b.operand
-    return distinct and a.dim == b.dim == 0 and a.shard.shape[:-1] == b.shard.shape[:-1]
-
-
-def _is_activation(gather: Gather, own: Origin, other: Origin, array: ArrayType) -> bool | None:
-    """Whether the gathered operand is an activation and the other a weight. None if unclear.
-
-    HLO does not say, so this goes by how each was made, then by name, then by shape.
-    """
-    if own.computed or other.computed:
-        return not other.computed
-    if (lead := _by_name(own.name) - _by_name(other.name)) != 0:
-        return lead > 0
-    # An activation ends with the dimension that is contracted. Most weights start with it.
-    shape = list(gather.shard.shape)
-    if gather.dim < len(shape):
-        shape[gather.dim] *= gather.site.devices
-    stored = (other.argument or array).shape
-    if shape[-1] not in stored:
-        return False
-    if shape[-1] != stored[-1] or shape[-1] in stored[:1]:
-        return True
-    if len(shape) != len(stored):
-        return len(shape) > len(stored)
-    return False if shape[0] == shape[-1] else None
-
-
-def _by_name(name: str) -> int:
-    return -1 if _WEIGHT.search(name) else 1 if _ACTIVATION.search(name) else 0
+def _experts_matrix(gather: Gather, own: Operand, role: Role, ragged: bool) -> tuple[int, ...]:
+    """The sides of each matrix, if the gather joins a stack of them along the stack."""
+    before, after = gather.shape[: gather.dim], gather.shape[gather.dim + 1 :]
+    sides = tuple(sorted(before + after)[-2:])
+    if len(sides) < 2 or sides[0] <= 2:
+        return ()
+    # Where every token meets every expert, the stack is only a part of what is contracted or free.
+    is_part = (
+        math.prod(before) == 1 and len(after) > 1 and own.extent(role) > gather.shape[gather.dim]
+    )
+    return sides if role == "batch" or (is_part and (ragged or sides[0] > _MAX_HEAD)) else ()

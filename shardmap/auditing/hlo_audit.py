@@ -1,55 +1,69 @@
 """From a parsed HLO module to its audit."""
 
 import dataclasses
-import math
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 
 from ..sharding.traffic import bytes_sent
 from ..tables import format_bytes
-from .costly_gathers import GatheredActivation, gathered_activations, members
-from .hlo import Site, count_runs, find_sites
+from .costly_gathers import GatherJudge
+from .costly_sums import judge_sum
+from .hlo import RAGGED, Site, count_runs, find_sites
 from .hlo_flow import Flow
+from .hlo_graph import Graph
 from .hlo_groups import axes_of
 from .hlo_sources import Sources
 from .hlo_text import ArrayType, Module
-from .report import Audit, CompiledCollective, Finding
+from .report import Audit, CompiledCollective, Finding, by_place, short
+from .routing import embedding_sites, routing_sites
+from .verdicts import Remark, Verdict
+from .weights import Placement, Weights
 
+SMALL = 0.01  # Of a step's bytes. A fault that sends less is a note.
 _TYPE_NAMES = {"bf": "bfloat", "f": "float", "s": "int", "u": "uint", "c": "complex"}
 
-
-type Splits = Mapping[int, set[str]]
+type Splits = Mapping[int, Sequence[Sequence[str]]]
 
 
 def read_module(module: Module, mesh: Mapping[str, int] | None, splits: Splits) -> Audit:
-    """`splits` has the mesh axes that split each parameter, by its number, where they are known."""
-    return _Reader(module, mesh, splits).audit()
+    """`splits` has the axes that split each dimension of each parameter, where they are known."""
+    return _Reader(module, mesh or {}, splits).audit()
 
 
 class _Reader:
-    def __init__(self, module: Module, mesh: Mapping[str, int] | None, splits: Splits) -> None:
-        self.module, self.mesh, self.splits = module, mesh, splits
+    def __init__(self, module: Module, mesh: Mapping[str, int], splits: Splits) -> None:
+        self.module = module
         self.unread: list[str] = []
         self.notes: list[str] = []
         self.runs = count_runs(module, self.unread)
         self.sites = list(find_sites(module, self.runs, self.unread))
-        self.flow, self.sources = Flow(module, self.sites), Sources(module)
+        self.graph, self.sources = Graph(module, self.runs), Sources(module)
         self.on_cpu = _is_for_cpu(module)
-        self.listed = {id(site): list(self._describe(site)) for site in self.sites}
+        axes = {site: axes_of(site.instruction, module, mesh) for site in self.sites}
+        self.placement = Placement(mesh, axes, splits)
+        self.listed = {site: list(self._describe(site)) for site in self.sites}
 
     def audit(self) -> Audit:
         collectives = tuple(c for listed in self.listed.values() for c in listed)
-        findings = [_all_to_all(c) for c in collectives if c.kind == "all-to-all" and c.bytes]
-        findings += self._judge_gathers()
-        if not self.module.scheduled:
-            self.unread.append(
-                "The module is not compiled, so it lacks the collectives that XLA would add. Pass "
-                "the HLO from after the optimisations."
-            )
+        total, judged = sum(c.bytes for c in collectives), list(self._judge())
+        found = [
+            v.finding(self.listed[v.site][v.operand]) for v in judged if isinstance(v, Verdict)
+        ]
+        findings: list[Finding] = []
+        small: list[list[Finding]] = []
+        for group in by_place(found):
+            if sum(finding.collective.bytes for finding in group) >= SMALL * total:
+                findings += group
+            else:
+                small.append(group)
+        self._note_small(small, total)
+        self._note_remarks([remark for remark in judged if isinstance(remark, Remark)], total)
         if any("windowed_dot_general_body_ag" in site.computation for site in self.sites):
             self.unread.append("XLA turned a gather into a loop of permutes, which is not judged.")
-        if collectives and not self.mesh:
+        if any(site.kind == RAGGED for site in self.sites):
+            self.notes.append(f"A {RAGGED} is counted as if it filled the smaller of its buffers.")
+        if collectives and not self.placement.mesh:
             self.notes.append("The HLO does not name its mesh. Pass the mesh to see the axes.")
         unread, notes = (tuple(dict.fromkeys(lines)) for lines in (self.unread, self.notes))
         return Audit(collectives, tuple(findings), unread, notes)
@@ -61,11 +75,10 @@ class _Reader:
             operands = (ArrayType(operands[0].dtype, (len(operands), *operands[0].shape)),)
         if not operands:
             self.unread.append(f"The type of {site.instruction.name} cannot be read.")
-        axes = axes_of(site.instruction, self.mesh) if self.mesh else ()
         source = self.sources.of(site.computation, site.instruction)
         for index, array in enumerate(operands):
             widened = self.on_cpu and array.dtype == "f32"
-            if widened and (narrow := self.flow.narrow_type(site, index)):
+            if widened and (narrow := self.graph.narrow_type(site, index)):
                 array = dataclasses.replace(array, dtype=narrow)
                 self.notes.append(
                     f"XLA's CPU compiler widens {_type_name(narrow)} collectives to float32. They "
@@ -73,7 +86,7 @@ class _Reader:
                 )
             yield CompiledCollective(
                 kind=site.kind,
-                axes=axes,
+                axes=self.placement.axes[site],
                 dtype=_type_name(array.dtype),
                 shape=array.shape,
                 bytes=site.runs * bytes_sent(site.kind, array.bytes, site.devices),
@@ -83,73 +96,69 @@ class _Reader:
                 name=site.instruction.name,
             )
 
-    def _shards(self, site: Site, parameter: int | None) -> int:
-        """Where that is not known, as many as there are devices."""
-        if not self.mesh or parameter is None or parameter not in self.splits:
-            return site.devices
-        axes = self.splits[parameter].intersection(axes_of(site.instruction, self.mesh))
-        return min(math.prod(self.mesh[axis] for axis in axes), site.devices)
+    def _judge(self) -> Iterator[Verdict | Remark]:
+        if not self.sites:
+            return
+        flow = Flow(self.graph, self.runs, self.sites)
+        weights = Weights(flow.products)
+        routing = routing_sites(flow, self.sites, self.placement)
+        routing |= embedding_sites(flow, self.sites)
+        for site, listed in self.listed.items():
+            for index, collective in enumerate(listed):
+                if site.kind == "all-to-all" and collective.bytes and site not in routing:
+                    yield Verdict("all-to-all", site, index, collective.bytes)
+                elif site.kind == "all-reduce" and collective.bytes:
+                    yield from judge_sum(flow, site, index, collective.bytes, self.on_cpu)
+        gathers = GatherJudge(flow.products, weights, self.placement, self._sent, self._width)
+        resharded = {s.members for s in self.sites if s.kind == "all-to-all" and s not in routing}
+        yield from gathers.judge(self._is_stated, self.module.devices, resharded)
 
-    def _collective(self, found: GatheredActivation) -> CompiledCollective:
-        return self.listed[id(found.gather.site)][found.gather.operand]
+    def _sent(self, site: Site, operand: int) -> int:
+        return self.listed[site][operand].bytes
 
-    def _judge_gathers(self) -> Iterator[Finding]:
-        """A layout is changed for a whole layer, so gathers of one kind are weighed together."""
-        kinds = defaultdict(list)
-        for found in gathered_activations(self.module, self.runs, self.flow, self._shards):
-            site = found.gather.site
-            stated = "shardmap." in self.sources.op_name(site.computation, site.instruction)
-            on_batch = found.gather.dim == 0 and not stated
-            kinds[members(site, self.module), on_batch, found.certain].append(found)
-        for (_, on_batch, certain), all_found in kinds.items():
-            sent = sum(self._collective(found).bytes for found in all_found)
-            instead = sum(found.instead for found in all_found)
-            first = self._collective(all_found[0])
-            if sent <= instead:
+    def _width(self, site: Site, operand: int) -> float:
+        narrow = self.graph.narrow_type(site, operand) if self.on_cpu else None
+        return ArrayType(narrow or site.operands[operand].dtype, (8,)).bytes / 8
+
+    def _is_stated(self, site: Site) -> bool:
+        """Whether it is in one of our layers, whose specs ask for it."""
+        return "shardmap." in self.sources.op_name(site.computation, site.instruction)
+
+    def _note_small(self, groups: list[list[Finding]], total: int) -> None:
+        by_kind = defaultdict(list)
+        for group in groups:
+            by_kind[group[0].kind].append(group)
+        for kind, alike in by_kind.items():
+            first = alike[0][0].collective
+            sent = sum(finding.collective.bytes for group in alike for finding in group)
+            more = f" and {len(alike) - 1} more" * (len(alike) > 1)
+            self.notes.append(
+                f"{kind} at {short(first.source) or first.name}{more}: {format_bytes(sent)}, "
+                f"{sent / total:.2%} of the traffic. A place that sends under {SMALL:.0%} is no "
+                "finding."
+            )
+
+    def _note_remarks(self, remarks: list[Remark], total: int) -> None:
+        halved = sum(r.sent - r.instead for r in remarks if r.kind == "cpu-scatter")
+        if halved:
+            self.notes.append(
+                "XLA's CPU compiler writes a reduce-scatter as an all-reduce and a slice. An "
+                f"accelerator would send {format_bytes(halved)} less."
+            )
+        for remark in remarks:
+            if remark.kind != "tensor-parallel" or remark.sent < SMALL * total:
                 continue
-            if on_batch and certain:
-                yield from (
-                    _gather(self._collective(found), found.instead)
-                    for found in all_found
-                    if self._collective(found).bytes > found.instead
-                )
-            elif on_batch:
+            site, over = remark.site, self.listed[remark.site][remark.operand].over
+            said = (
+                f"over {over} gathers {format_bytes(remark.sent)} of activations. Gathering the "
+                f"weights would send {format_bytes(remark.instead)}."
+            )
+            if self.placement.mesh or self._is_stated(site) or site.devices < self.module.devices:
+                self.notes.append(f"Tensor parallelism {said}")
+            else:
                 self.unread.append(
-                    f"{first.name} gathers {first.operand}, the larger operand of a product, but "
-                    "which is the weight cannot be told. Name the arguments x and w, or params."
+                    f"Tensor parallelism, or a fault in FSDP, {said} Pass the mesh to tell which."
                 )
-            elif certain:
-                self.notes.append(
-                    f"Tensor parallelism over {first.over} gathers {format_bytes(sent)} of "
-                    f"activations. Gathering the weights would send {format_bytes(instead)}."
-                )
-
-
-def _all_to_all(collective: CompiledCollective) -> Finding:
-    return Finding(
-        "all-to-all",
-        collective,
-        f"{collective.operand} changes which dimension is split over {collective.over}, and each "
-        f"device sends {format_bytes(collective.bytes)}.",
-        "Unless that is meant, as it is for experts, split the same dimension before and after. "
-        "Check that each constraint near there has an entry for every dimension: a fused gate/up "
-        "value is [batch, sequence, 2, hidden], and its tensor axes belong on the last.",
-    )
-
-
-def _gather(collective: CompiledCollective, instead: int) -> Finding:
-    axes = collective.axes
-    entry = repr(axes[0] if len(axes) == 1 else axes) if axes else "the FSDP axes"
-    cost = f"at most {format_bytes(instead)}" if instead else "nothing more"
-    return Finding(
-        "activation-gather",
-        collective,
-        f"The batch of {collective.operand} is gathered over {collective.over}, and each device "
-        f"sends {format_bytes(collective.bytes)}. Moving the weight would send {cost}.",
-        f"Keep the batch of the product's input and result split over {entry}, and gather the "
-        "weight over all of it. Look for code that misses an axis inside a tuple, or use "
-        "shardmap.gemm or shardmap.mlp.",
-    )
 
 
 def _type_name(dtype: str) -> str:

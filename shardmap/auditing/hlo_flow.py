@@ -1,47 +1,62 @@
-"""Follows a value in HLO back through tuples, fusions and loops to where it came from."""
+"""What each operand of a product in HLO is made of."""
 
 import dataclasses
+import math
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from .hlo import Site, chain_of
-from .hlo_text import ArrayType, Instruction, Module, array_types
+from .hlo_dims import Place, Role, Shape, Use, follow, uses
+from .hlo_graph import RESHAPES, Graph, Value, number_of
+from .hlo_text import ArrayType, Instruction
 
 _PRODUCTS = ("dot", "convolution", "ragged-dot", "scaled-dot")
 _KERNEL = re.compile(r'custom_call_target="[^"]*(gemm|matmul|mosaic|triton|tpu_custom_call)', re.I)
-_KEEP_TUPLES = ("copy", "opt-barrier", "add-dependency")
-_CALLS = ("fusion", "call", "while", "conditional", "async", "custom-call")
-_MOVES = re.compile(
-    r"bitcast|reshape|transpose|(dynamic-)?slice|dynamic-update-slice|concatenate|pad|broadcast"
-    r"|all-gather|all-to-all|collective-permute"
-)
-_MAX_DEPTH = 8  # Of tuples in tuples.
-_MAX_STEPS = 500
-
-
-class Value(NamedTuple):
-    """An instruction's result, or with `path`, an element of it."""
-
-    computation: str
-    name: str
-    path: tuple[int, ...] = ()
+_MAX_STEPS = 20
+_MAX_TRACKED = 8  # Of each kind of thing that an origin lists.
 
 
 class Gather(NamedTuple):
     """One operand of an all-gather."""
 
     site: Site
-    shard: ArrayType
     operand: int
+
+    @property
+    def shard(self) -> ArrayType:
+        return self.site.operands[self.operand]
+
+    @property
+    def dim(self) -> int:
+        return self.site.instruction.dim
+
+    @property
+    def shape(self) -> Shape:
+        return tuple(
+            n * self.site.devices ** (d == self.dim) for d, n in enumerate(self.shard.shape)
+        )
 
     @property
     def size(self) -> int:
         return self.shard.size * self.site.devices
 
-    @property
-    def dim(self) -> int:
-        return self.site.instruction.dim
+
+type Marks = tuple[tuple[Gather, Place], ...]
+
+
+class Argument(NamedTuple):
+    """A parameter of the program.
+
+    Attributes:
+        number: its place among them.
+        stored: one device's block.
+        shape: that, once gathered and once a layer is sliced out, without dimensions of 1.
+    """
+
+    number: int
+    stored: ArrayType
+    shape: Shape
 
 
 @dataclasses.dataclass(frozen=True)
@@ -49,18 +64,60 @@ class Origin:
     """What a value is made of.
 
     Attributes:
-        computed: whether a product or an embedding lookup went into it.
-        argument: the largest of the program's arguments that reached it through neither.
-        name: that argument's name.
-        number: its place among the program's parameters.
-        gathers: the largest gather that did, and then those that fed that one.
+        depth: 0 if no product or lookup went into it, 1 for a product of two such values, else 2.
+        argument: at depth 0, the largest argument that went into it.
+        gathers: the largest gather since the last product, and those that fed that one, each with
+            the place of the dimension that it joined.
+        carried: likewise from before that product, where the dimension has survived.
+        exchanges: the all-to-alls since the last product.
+        makers: the last products and lookups.
+        copies: how often a whole matrix has been repeated since the last product.
+        per_device: whether the device's number went into it since the last product.
     """
 
-    computed: bool = False
-    argument: ArrayType | None = None
-    name: str = ""
-    number: int | None = None
-    gathers: tuple[Gather, ...] = ()
+    depth: int = 0
+    argument: Argument | None = None
+    gathers: Marks = ()
+    carried: Marks = ()
+    exchanges: tuple[Site, ...] = ()
+    makers: tuple[Value, ...] = ()
+    copies: int = 1
+    per_device: bool = False
+
+
+class Operand(NamedTuple):
+    array: ArrayType
+    uses: list[Use]
+    origin: Origin
+
+    def extent(self, role: Role) -> int:
+        pairs = zip(self.array.shape, self.uses, strict=True)
+        return math.prod(size for size, use in pairs if use.role == role)
+
+    def with_roles(self, marks: Marks) -> list[tuple[Gather, Role]]:
+        return [(gather, self.uses[at.dim].role) for gather, at in marks if at.dim < len(self.uses)]
+
+    @property
+    def gathers(self) -> list[tuple[Gather, Role]]:
+        """A small gathered array, such as a norm's scale, is not the operand that it went into."""
+        marks = self.origin.gathers
+        first = marks[0][0] if marks else None
+        is_operand = first and 2 * first.size >= self.array.size and len(first.shape) > 1
+        return self.with_roles(marks) if is_operand else []
+
+
+class Product(NamedTuple):
+    """A matmul or a kernel, and its first two matrices."""
+
+    value: Value
+    runs: int
+    result: ArrayType
+    operands: tuple[Operand, Operand]
+    ragged: bool
+
+    @property
+    def each_way(self) -> tuple[tuple[Operand, Operand], ...]:
+        return self.operands, (self.operands[1], self.operands[0])
 
 
 def is_product(instruction: Instruction) -> bool:
@@ -69,28 +126,22 @@ def is_product(instruction: Instruction) -> bool:
     return instruction.opcode in _PRODUCTS
 
 
-def _number(parameter: Instruction) -> int:
-    return int(parameter.find(r"^(\d{1,9})") or 0)
-
-
 class Flow:
-    """Loops are followed as on their first turn, so weights that one updates stay arguments."""
-
-    def __init__(self, module: Module, sites: list[Site]) -> None:
-        self._module = module
-        self._gathers = {
+    def __init__(self, graph: Graph, runs: dict[str, int], sites: list[Site]) -> None:
+        self.graph, self.runs = graph, runs
+        self._sites = {
             chain_of(site.instruction) or (site.computation, site.instruction.name): site
             for site in sites
-            if site.kind == "all-gather"
-        }
-        # A call to a TPU's SparseCore starts with no operands, and gets them in an update.
-        self._late_operands = {
-            (name, i.operands[0]): i.operands[1:]
-            for name, body in module.computations.items()
-            for i in body.values()
-            if i.opcode.endswith("-update") and i.operands
         }
         self._origins: dict[Value, Origin] = {}
+        self.products: list[Product] = []
+        for name, times in runs.items():
+            for found in filter(is_product, graph.module.computations[name].values()):
+                for operand in graph.operands(value := Value(name, found.name)):
+                    self.origin(operand)
+                if (operands := self._matrices(value)) and found.arrays:
+                    ragged = "ragged" in found.opcode or _is_masked(operands)
+                    self.products.append(Product(value, times, found.arrays[0], operands, ragged))
 
     def origin(self, value: Value) -> Origin:
         stack, opened = [value], set()
@@ -99,89 +150,170 @@ class Flow:
             if top in self._origins:
                 stack.pop()
             elif top in opened:
-                self._origins[top] = self._merge(top)
+                self._origins[top] = self._make(top)
             else:
                 opened.add(top)
-                stack.extend(v for v in self._inputs(top) if v not in opened)
+                stack.extend(v for v in self.graph.inputs(top) if v not in opened)
         return self._origins[value]
 
-    def narrow_type(self, site: Site, operand: int) -> str | None:
-        """The type that an operand had before XLA's CPU compiler widened it to f32, if it did."""
-        instruction = site.instruction
-        if site.kind in ("all-reduce", "reduce-scatter"):
-            return "bf16" if instruction.find(r"to_apply=%?[\w.\-]*(_promoted)") else None
-        values = [Value(site.computation, name) for name in instruction.operands[operand:][:1]]
+    def _known(self, value: Value) -> Origin:
+        """Only a damaged module has a value that is needed before it is known."""
+        return self._origins.get(value) or Origin()
+
+    def _matrices(self, product: Value) -> tuple[Operand, Operand] | None:
+        instruction = self.graph.instruction(product)
+        found = [
+            (operand, arrays[0])
+            for operand in self.graph.operands(product)
+            if (arrays := self.graph.instruction(operand).arrays) and len(arrays[0].shape) > 1
+        ]
+        if instruction.opcode == "custom-call":  # A kernel's tables of indices may come first.
+            found = [(v, array) for v, array in found if array.dtype not in ("s32", "u32", "pred")]
+        if len(found) < 2:
+            return None
+        (a, left), (b, right) = found[:2]
+        of_left, of_right = uses(instruction, left.shape, right.shape)
+        if any(use.role == "batch" for use in of_left):
+            # A GPU splits a long contraction into a batch, and adds up the batch afterwards.
+            parts = self._summed_parts(product)
+            of_left, of_right = (
+                [
+                    Use("contracted") if (u.role, n) == ("batch", parts) else u
+                    for n, u in zip(*side, strict=True)
+                ]
+                for side in ((left.shape, of_left), (right.shape, of_right))
+            )
+        return Operand(left, of_left, self._known(a)), Operand(right, of_right, self._known(b))
+
+    def _summed_parts(self, product: Value) -> int:
+        """How many entries of its result become one, if its only use is a reduction."""
+        graph, value = self.graph, product
         for _ in range(_MAX_STEPS):
-            if not values or not (found := self.instruction(value := values.pop())):
+            if len(users := graph.users(value)) != 1:
                 break
-            if found.opcode == "convert":
-                source = next(map(self.instruction, self._inputs(value)), None)
-                by_user = found.op_name.endswith("convert_element_type")
-                types = array_types(source.result) if source and not by_user else []
-                return types[0].dtype if types and types[0].bytes < 4 * types[0].size else None
-            if _MOVES.fullmatch(found.opcode) or self._routed(value, found) is not None:
-                values.extend(reversed(list(self._inputs(value))))
-        return None
+            before, after = graph.instruction(product), graph.instruction(value := users[0])
+            if after.opcode == "reduce":
+                return math.prod(before.shape) // max(math.prod(after.shape), 1)
+            if after.opcode not in RESHAPES and graph.routed(value) is None:
+                break
+        return 0
 
-    def instruction(self, value: Value) -> Instruction | None:
-        return self._module.computations[value.computation].get(value.name)
+    def _make(self, value: Value) -> Origin:
+        graph, instruction = self.graph, self.graph.instruction(value)
+        opcode = instruction.opcode
+        if opcode == "parameter" and value.computation == graph.module.entry and instruction.arrays:
+            array = instruction.arrays[0]
+            return Origin(argument=Argument(number_of(instruction), array, _squeezed(array.shape)))
+        if (routed := graph.routed(value)) is not None:
+            return _merged(list(map(self._known, routed)))
+        if opcode in ("partition-id", "replica-id"):
+            return Origin(per_device=True)
+        if is_product(instruction):
+            return self._of_product(value)
+        sources = graph.data_inputs(value)
+        parts = [self._moved(source, instruction) for source in sources]
+        found = _merged(parts)
+        if opcode in ("add", "subtract") and found.depth == 1:
+            # As in `w + a @ b`, which is as much a weight as `w` is.
+            found = next((part for part in parts if part.argument), found)
+        if opcode in ("gather", "scatter"):
+            return Origin(2, exchanges=found.exchanges, makers=found.makers or (value,))
+        if opcode == "dynamic-slice" and self.slices_by_device(value):
+            return dataclasses.replace(found, gathers=(), per_device=True)
+        if "all-" in opcode and (site := self._sites.get(chain_of(instruction) or value[:2])):
+            return _sent(found, site, value.path[-1] if value.path else 0)
+        return found
 
-    def _merge(self, value: Value) -> Origin:
-        if not (instruction := self.instruction(value)):
-            return Origin()
-        if is_product(instruction) or instruction.opcode == "gather":
-            return Origin(computed=True)
-        if instruction.opcode == "parameter" and value.computation == self._module.entry:
-            argument = next(iter(array_types(instruction.result)), None)
-            return Origin(False, argument, instruction.op_name, _number(instruction))
-        parts = [self._origins[v] for v in self._inputs(value) if v in self._origins] or [Origin()]
-        largest = max(parts, key=lambda part: part.argument.size if part.argument else -1)
-        gathers = max((part.gathers for part in parts), key=lambda g: g[0].size if g else -1)
-        if instruction.opcode.removesuffix("-start") == "all-gather":
-            site = self._gathers.get(chain_of(instruction) or value[:2])
-            if site and (index := value.path[-1] if value.path else 0) < len(site.operands):
-                shard = site.operands[index]
-                inner = gathers[:3] if gathers and gathers[0].size == shard.size else ()
-                gathers = (Gather(site, shard, index), *inner)
-        computed = any(part.computed for part in parts)
-        return dataclasses.replace(largest, computed=computed, gathers=gathers)
+    def slices_by_device(self, value: Value) -> bool:
+        return any(self._known(index).per_device for index in self.graph.operands(value)[1:])
 
-    def _inputs(self, value: Value) -> Iterator[Value]:
-        instruction = self.instruction(value)
-        if not instruction or is_product(instruction) or len(value.path) > _MAX_DEPTH:
-            return
-        if (routed := self._routed(value, instruction)) is not None:
-            yield from routed
-            return
-        names = instruction.operands
-        if value.path and instruction.opcode.startswith(("all-", "reduce-scatter")):
-            names = names[value.path[-1] :][:1]  # Combined: each result has its own operand.
-        elif instruction.opcode in ("dynamic-slice", "dynamic-update-slice", "pad"):
-            names = names[: 1 + ("update" in instruction.opcode)][::-1]
-        yield from (Value(value.computation, name) for name in names)
+    def _moved(self, value: Value, user: Instruction) -> Origin:
+        origin, source = self._known(value), self.graph.instruction(value)
+        if user.opcode.startswith("all-") or (source.shape == user.shape and not _permutes(user)):
+            return origin
+        argument = origin.argument
+        if user.opcode == "broadcast" and math.prod(user.shape) > math.prod(source.shape):
+            is_rows = len(source.shape) > 1 and len(user.shape) - 1 in user.numbers("dimensions")
+            if not is_rows or 0 in source.shape:
+                return Origin(origin.depth, per_device=origin.per_device)
+            copies = math.prod(user.shape) // math.prod(source.shape)
+            return Origin(origin.depth, exchanges=origin.exchanges, copies=copies)
+        if argument and "slice" in user.opcode and argument.shape == _squeezed(source.shape):
+            argument = argument._replace(shape=_squeezed(user.shape))
+        gathers, carried = (
+            tuple((gather, to) for gather, at in marks if (to := follow(at, source, user)))
+            for marks in (origin.gathers, origin.carried)
+        )
+        return dataclasses.replace(origin, argument=argument, gathers=gathers, carried=carried)
 
-    def _routed(self, value: Value, instruction: Instruction) -> list[Value] | None:
-        """Where a value is from, if this instruction only hands it on."""
-        (here, _, path), opcode, names = value, instruction.opcode, instruction.operands
-        if opcode == "get-tuple-element":
-            index = int(instruction.find(r"\), index=(\d{1,9})") or 0)
-            return [Value(here, name, (index, *path)) for name in names[:1]]
-        if opcode == "tuple" and path:
-            return [Value(here, name, path[1:]) for name in names[path[0] :][:1]]
-        if opcode in _KEEP_TUPLES or opcode.endswith(("-done", "-update")):
-            return [Value(here, name, path) for name in names[:1]]
-        if opcode == "parameter":
-            if here not in self._module.callers:
-                return []
-            there, caller = self._module.callers[here]
-            index = _number(instruction)
-            if caller.opcode == "conditional":
-                index = 1 + caller.callees.index(here)
-            given = caller.operands or self._late_operands.get((there, caller.name), [])
-            return [Value(there, name, path) for name in given[index:][:1]]
-        if opcode.removesuffix("-start") in _CALLS and instruction.callees:
-            roots, callees = self._module.roots, instruction.callees
-            if opcode == "while":
-                callees = [instruction.find(r"\bbody=%?([\w.\-]+)") or ""]
-            return [Value(name, roots[name].name, path) for name in callees if name in roots]
-        return None
+    def _of_product(self, value: Value) -> Origin:
+        operands = self._matrices(value)
+        if not operands:
+            return Origin(2)
+        instruction, depth = self.graph.instruction(value), max(o.origin.depth for o in operands)
+        if depth == 0 and instruction.find(r'("beta":1\b)', quoted=True):  # cuBLAS's `a @ b + w`.
+            for added in map(self._known, self.graph.operands(value)[2:3]):
+                if added.argument:
+                    return added
+        carried = [
+            (gather, Place(to, at.step))
+            for operand in operands
+            for gather, at in operand.origin.gathers + operand.origin.carried
+            if at.dim < len(operand.uses) and (to := operand.uses[at.dim].result_dim) is not None
+        ]
+        return Origin(min(depth + 1, 2), carried=_few([carried]), makers=(Value(*value[:2]),))
+
+
+def _is_masked(operands: tuple[Operand, Operand]) -> bool:
+    """For a CPU or a GPU, `ragged_dot` repeats its rows for each group, and masks them."""
+    return any(
+        stack.origin.argument
+        and rows.origin.copies in stack.origin.argument.shape[:-2]
+        and rows.extent("contracted") % rows.origin.copies == 0
+        for rows, stack in (operands, operands[::-1])
+    )
+
+
+def _sent(origin: Origin, site: Site, index: int) -> Origin:
+    if site.kind.endswith("all-to-all"):
+        return dataclasses.replace(origin, exchanges=_few([[site], origin.exchanges]), carried=())
+    if site.kind != "all-gather" or index >= len(site.operands):
+        return origin
+    gather, argument = Gather(site, index), origin.argument
+    if gather.dim >= len(gather.shape):
+        return origin
+    if argument and argument.shape == _squeezed(gather.shard.shape):
+        argument = argument._replace(shape=_squeezed(gather.shape))
+    fed = origin.gathers and origin.gathers[0][0].size == gather.shard.size
+    mark = gather, Place(gather.dim, gather.shard.shape[gather.dim])
+    gathers = (mark, *origin.gathers[:3]) if fed else (mark,)
+    return dataclasses.replace(origin, argument=argument, gathers=gathers)
+
+
+def _merged(parts: list[Origin]) -> Origin:
+    if len(parts) < 2:
+        return parts[0] if parts else Origin()
+    depth = max(part.depth for part in parts)
+    arguments = [part.argument for part in parts if part.argument and not depth]
+    return Origin(
+        depth,
+        max(arguments, key=lambda argument: argument.stored.size, default=None),
+        max((part.gathers for part in parts), key=lambda marks: marks[0][0].size if marks else -1),
+        _few(part.carried for part in parts),
+        _few(part.exchanges for part in parts),
+        _few(part.makers for part in parts),
+        max(part.copies for part in parts),
+        any(part.per_device for part in parts),
+    )
+
+
+def _few[T](groups: Iterable[Iterable[T]]) -> tuple[T, ...]:
+    return tuple(dict.fromkeys(item for group in groups for item in group))[:_MAX_TRACKED]
+
+
+def _permutes(instruction: Instruction) -> bool:
+    return instruction.opcode in ("transpose", "bitcast")
+
+
+def _squeezed(shape: Shape) -> Shape:
+    return tuple(size for size in shape if size != 1)

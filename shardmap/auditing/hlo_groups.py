@@ -8,7 +8,7 @@ from collections.abc import Mapping
 import numpy as np
 from numpy.typing import NDArray
 
-from .hlo_text import MAX_DEVICES, HloError, Instruction, Module
+from .hlo_text import MAX_DEVICES, HloError, Instruction, Module, integers
 
 type Ids = NDArray[np.int64]
 
@@ -20,15 +20,29 @@ _GROUPS = re.compile(
 )
 
 
-def first_group(instruction: Instruction, devices: int) -> Ids:
+def first_group(instruction: Instruction, module: Module) -> Ids:
     """The devices of one group, in its order. The other groups are taken to be like it."""
-    match = _GROUPS.search(instruction.rest)
+    match = _GROUPS.search(instruction.bare)
+    text = match[1] if match else "{}"
+    # With a channel and no global ids, a sum or a gather lists replicas, and joins all their parts.
+    of_replicas = (
+        "channel_id=" in instruction.bare
+        and "use_global_device_ids=true" not in instruction.bare
+        and instruction.opcode.startswith(("all-reduce", "all-gather", "reduce-scatter"))
+    )
     try:
-        return _parse_group(match[1] if match else "{}", devices)
+        if of_replicas and (ids := _parse_group(text, module.replicas)).max() < module.replicas:
+            return np.add.outer(
+                np.unique(ids) * module.partitions, np.arange(module.partitions)
+            ).ravel()
+        group = _parse_group(text, module.devices)
+        if group.max() >= module.devices:
+            raise ValueError(text)
+        return group
     except (ValueError, LookupError, OverflowError):
         raise HloError(
-            f"The replica groups of {instruction.name[:60]!r} cannot be read. Dump the module "
-            "again."
+            f"The replica groups of {instruction.name[:60]!r} cannot be read as groups of "
+            f"{module.devices} devices. Dump the module again."
         ) from None
 
 
@@ -38,19 +52,15 @@ def _parse_group(text: str, devices: int) -> Ids:
     if text == "{}":
         group = np.arange(devices)
     elif text.startswith("{{"):
-        group = np.array(_numbers(text))
+        group = np.array(integers(text))
     elif text.startswith("mesh"):
         group = _along_axes(text)
     else:
         shape, ids = text.split("<=")
-        group = _iota(ids).reshape(_numbers(shape))[0]
+        group = _iota(ids).reshape(integers(shape))[0]
     if not 0 < group.size <= MAX_DEVICES:
         raise ValueError(text)
     return group
-
-
-def _numbers(text: str) -> list[int]:
-    return list(map(int, re.findall(r"\d{1,9}", text)))
 
 
 def _count(shape: list[int]) -> Ids:
@@ -61,8 +71,8 @@ def _count(shape: list[int]) -> Ids:
 
 def _iota(text: str) -> Ids:
     [(shape, order)] = re.findall(_IOTA, text)
-    ids = _count(_numbers(shape))
-    return (ids.transpose(_numbers(order)) if order else ids).ravel()
+    ids = _count(integers(shape))
+    return (ids.transpose(integers(order)) if order else ids).ravel()
 
 
 def _sizes(text: str) -> dict[str, int]:
@@ -76,7 +86,7 @@ def _along_axes(text: str) -> Ids:
     sizes = _sizes(mesh)
     ids = _count(list(sizes.values())).ravel()
     if "device_ids" in order:
-        ids = (_iota(order) if "[" in order else np.array(_numbers(order)))[ids]
+        ids = (_iota(order) if "[" in order else np.array(integers(order)))[ids]
     places = np.zeros(1, np.int64)
     for axis, before, part in re.findall(r"'([^']*)'(?::\((\d{1,9})\)(\d{1,9}))?", used):
         size, major = int(part or sizes[axis]), list(sizes.values())[: list(sizes).index(axis)]
@@ -98,16 +108,16 @@ def named_mesh(module: Module) -> dict[str, int] | None:
     return None
 
 
-def axes_of(instruction: Instruction, mesh: Mapping[str, int]) -> tuple[str, ...]:
+def axes_of(instruction: Instruction, module: Module, mesh: Mapping[str, int]) -> tuple[str, ...]:
     """The axes along which a collective's devices differ. A group's run from major to minor."""
     devices = math.prod(mesh.values())
     if instruction.opcode.startswith("collective-permute"):
-        pairs = _numbers(instruction.find(r"source_target_pairs=([\d{}, ]*)") or "")
+        pairs = integers(instruction.find(r"source_target_pairs=([\d{}, ]*)") or "")
         count = len(pairs) // 2
         starts, ends = (np.array(pairs[side::2][:count], np.int64) for side in (0, 1))
         in_order = False
     else:
-        ends = first_group(instruction, devices)
+        ends = first_group(instruction, module)
         starts, in_order = ends[:1], True
     found, stride = {}, devices
     for axis, size in mesh.items():

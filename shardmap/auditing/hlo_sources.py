@@ -11,9 +11,14 @@ from .hlo_text import Instruction, Module
 
 # A dump may come from another machine, so our own frames are told by the names of our packages.
 _PACKAGES = "|".join(path.parent.name for path in Path(__file__).parents[1].glob("*/__init__.py"))
+# A model may itself be an installed package, as MaxText is, so only these are passed over.
+_FRAMEWORKS = "jax|jaxlib|flax|optax|equinox|haiku|keras|qwix|aqt|tokamax|transformer_engine|chex"
 _LIBRARY = re.compile(
-    rf"[/\\](site|dist)-packages[/\\]|[/\\]shardmap[/\\](({_PACKAGES})[/\\](\w+[/\\])?)?\w+\.py$"
+    rf"[/\\](site|dist)-packages[/\\]({_FRAMEWORKS})[/\\]"
+    rf"|[/\\]shardmap[/\\](({_PACKAGES})[/\\](\w+[/\\])?)?\w+\.py$"
 )
+# The line that calls a model's wrapper of with_sharding_constraint says more than the wrapper's.
+_WRAPPER = re.compile(r"constrain|maybe_shard|_wsc\b")
 _MAX_STEPS = 200
 
 
@@ -26,7 +31,9 @@ class Sources:
         """`file:line`. What the compiler added takes the line of its nearest neighbour."""
         for near in islice(self._nearest_first(computation, instruction), _MAX_STEPS):
             if frames := list(self._frames(near)):
-                file, line = next((f for f in frames if not _LIBRARY.search(f[0])), frames[0])
+                file, line, _ = min(
+                    frames, key=lambda f: (bool(_LIBRARY.search(f[0])), bool(_WRAPPER.search(f[2])))
+                )
                 return f"{file}:{line}"
         return None
 
@@ -56,17 +63,19 @@ class Sources:
                 users.setdefault(operand, []).append(instruction)
         return users
 
-    def _frames(self, instruction: Instruction) -> Iterator[tuple[str, int]]:
-        """From the innermost out."""
-        if file := instruction.find(r'\bsource_file="([^"]+)"'):
-            yield file, int(instruction.find(r"\bsource_line=(\d{1,9})") or 0)
+    def _frames(self, instruction: Instruction) -> Iterator[tuple[str, int, str]]:
+        """The file, line and function of each, from the innermost out."""
+        if file := instruction.find(r'\bsource_file="([^"]+)"', quoted=True):
+            yield file, int(instruction.find(r"\bsource_line=(\d{1,9})") or 0), ""
         frame = int(instruction.find(r"\bstack_frame_id=(\d{1,9})") or 0)
         for _ in range(_MAX_STEPS):
             place = self._field("StackFrames", frame, "file_location_id")
             file_id = self._field("FileLocations", place, "file_name_id")
             if not (file := self._module.tables["FileNames"].get(str(file_id))):
                 return
-            yield file.strip('"'), self._field("FileLocations", place, "line")
+            function = self._field("FileLocations", place, "function_name_id")
+            name = self._module.tables["FunctionNames"].get(str(function), "")
+            yield file.strip('"'), self._field("FileLocations", place, "line"), name
             # XLA prints each parent as one more than its number.
             frame = self._field("StackFrames", frame, "parent_frame_id") - 1
 

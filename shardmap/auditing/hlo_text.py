@@ -1,12 +1,14 @@
-"""Splits the text of an HLO module into computations and instructions."""
+"""Splits the text of an HLO module into computations and instructions.
+
+jaxlib has XLA's own parser, but it aborts the process on some damaged text, knows only its own
+version's syntax, and shows few attributes. The tests hold this one to it.
+"""
 
 import dataclasses
 import functools
 import math
 import re
-from pathlib import Path
-
-from ..kernels.files import read_bytes
+from collections.abc import Iterator
 
 MAX_CHARACTERS = 256 * 2**20
 MAX_DEVICES = 2**17
@@ -19,7 +21,13 @@ _CALLED = re.compile(
     r"\b(?:calls|body|condition|to_apply|true_computation|false_computation)=%?([\w.\-]+)"
     r"|\b(?:branch|called)_computations=\{([^{}]*)\}"
 )
+_STRING = re.compile(r'"(?:[^"\\]++|\\.)*+"?')
 _TABLES = ("FileNames", "FunctionNames", "FileLocations", "StackFrames")
+_CUT_SHORT = "The HLO is cut short: it ends before its ENTRY computation does"
+_WHICH_FILE = (
+    "Pass compiled HLO, from jax.jit(f).lower(...).compile().as_text() or an XLA dump's "
+    "*after_optimizations.txt."
+)
 
 
 class HloError(ValueError):
@@ -46,30 +54,49 @@ class ArrayType:
 
 @dataclasses.dataclass(frozen=True)
 class Instruction:
-    """`name = result opcode(rest`, where `rest` is the operands and then the attributes."""
+    """`name = result opcode(rest`, where `rest` is the operands and then the attributes.
+
+    `bare` is `rest` with its strings emptied.
+    """
 
     name: str
     result: str
     opcode: str
     rest: str
+    bare: str
     is_root: bool
 
     @functools.cached_property
     def operands(self) -> list[str]:
         if self.opcode in ("constant", "parameter"):
             return []
-        inside = re.sub(r"/\*index=\d+\*/", "", self.rest[: closing(self.rest, depth=1)])
-        return re.findall(r"%([\w.\-]+)", inside) or re.findall(r"[A-Za-z_][\w.\-]*", inside)
+        inside = re.sub(r"/\*index=\d+\*/", "", self.bare[: closing(self.bare, depth=1)])
+        if "%" in inside:
+            return re.findall(r"%([\w.\-]+)", inside)
+        return re.findall(r"(?<![\w.\-])([A-Za-z_][\w.\-]*+) *+(?:,|$)", inside)
 
-    def find(self, pattern: str) -> str | None:
-        match = re.search(pattern, self.rest)
+    @functools.cached_property
+    def arrays(self) -> list[ArrayType]:
+        return array_types(self.result)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """Of the result, or of the first array in it."""
+        return self.arrays[0].shape if self.arrays else ()
+
+    def find(self, pattern: str, *, quoted: bool = False) -> str | None:
+        """Strings hold users' names, so they are searched only if `quoted`."""
+        match = re.search(pattern, self.rest if quoted else self.bare)
         return match[1] if match else None
+
+    def numbers(self, attribute: str) -> list[int]:
+        return integers(self.find(rf"\b{attribute}=\{{([\d, ]{{0,400}})\}}") or "")
 
     @functools.cached_property
     def callees(self) -> list[str]:
         if self.opcode.endswith(("-done", "-update")):
             return []  # These may repeat the callee of their start.
-        found = _CALLED.findall(self.rest)
+        found = _CALLED.findall(self.bare)
         return [name for one, several in found for name in re.findall(r"[\w.\-]+", one or several)]
 
     @property
@@ -80,23 +107,26 @@ class Instruction:
     @property
     def op_name(self) -> str:
         """JAX's name for the operation, with its scopes, or for a parameter."""
-        return self.find(r'\bop_name="((?:[^"\\]|\\.){0,2000})') or ""
+        return self.find(r'\bop_name="((?:[^"\\]|\\.){0,2000})', quoted=True) or ""
 
 
 @dataclasses.dataclass
 class Module:
     entry: str
-    devices: int
+    replicas: int
+    partitions: int
     computations: dict[str, dict[str, Instruction]]
     tables: dict[str, dict[str, str]]
-    scheduled: bool
+
+    @property
+    def devices(self) -> int:
+        return self.replicas * self.partitions
 
     @functools.cached_property
     def roots(self) -> dict[str, Instruction]:
         return {
-            name: next((i for i in body.values() if i.is_root), next(reversed(body.values())))
+            name: next(i for i in body.values() if i.is_root)
             for name, body in self.computations.items()
-            if body
         }
 
     @functools.cached_property
@@ -119,6 +149,10 @@ def closing(text: str, depth: int = 0) -> int:
     return len(text)
 
 
+def integers(text: str) -> list[int]:
+    return list(map(int, re.findall(r"\d{1,9}", text)))
+
+
 def array_types(text: str) -> list[ArrayType]:
     """Every array in a type. A dynamic dimension counts at its bound."""
     found = [
@@ -130,64 +164,102 @@ def array_types(text: str) -> list[ArrayType]:
     return [array for array in found if array.dtype != "token"]
 
 
-def read_dump(path: Path) -> str:
-    try:
-        return read_bytes(path, MAX_CHARACTERS).decode("utf-8")
-    except UnicodeDecodeError as error:
-        raise HloError(
-            f"{path} is not UTF-8 text (see byte {error.start}). PowerShell's > writes UTF-16, and "
-            "a .pb or .gz is binary. Save the HLO's text as UTF-8."
-        ) from error
-
-
 def parse_module(text: str) -> Module:
     if len(text) > MAX_CHARACTERS:
         raise HloError(f"The HLO is over {MAX_CHARACTERS >> 20} MiB. Pass a smaller program.")
-    text = text.lstrip("\ufeff \t\r\n")
-    if not text.startswith("HloModule"):
+    statements = _statements(text.lstrip("\ufeff"))
+    _, first, header = next(statements, (0, "", ""))
+    if not first.lstrip().startswith("HloModule"):
+        raise HloError(f"The text does not start with 'HloModule'. {_WHICH_FILE}")
+    if "is_scheduled=true" not in header:
         raise HloError(
-            "The text does not start with 'HloModule'. Pass compiled HLO, from "
-            "jax.jit(f).lower(...).compile().as_text() or an XLA dump's *after_optimizations.txt."
+            "The HLO is not compiled: it is from before partitioning or scheduling, and may lack "
+            f"the collectives that XLA adds. {_WHICH_FILE}"
         )
-    lines = text.splitlines()
-    counts = re.findall(r"\b(?:num_partitions|replica_count)=(\d{1,9})", lines[0])
-    devices, scheduled = math.prod(map(int, counts[:2])), "is_scheduled=true" in lines[0]
-    if not 0 < devices <= MAX_DEVICES:
-        raise HloError(f"The HLO is for {devices} devices. The limit is {MAX_DEVICES}.")
-    module = Module("", devices, {}, {name: {} for name in _TABLES}, scheduled)
+    replicas, partitions = (
+        int(match[1]) if (match := re.search(rf"\b{name}=(\d{{1,9}})", header)) else 1
+        for name in ("replica_count", "num_partitions")
+    )
+    module = Module("", replicas, partitions, {}, {name: {} for name in _TABLES})
+    if not 0 < module.devices <= MAX_DEVICES:
+        raise HloError(f"The HLO is for {module.devices} devices. The limit is {MAX_DEVICES}.")
     body: dict[str, Instruction] | None = None
     table: dict[str, str] | None = None
-    for number, line in enumerate(map(str.rstrip, lines[1:]), start=2):
-        if not line or line.lstrip().startswith("//"):
-            continue
-        if body is not None:
-            if line.startswith("}"):
-                body = None
-            else:
-                instruction = _instruction(line, number)
-                if instruction:
-                    body[instruction.name] = instruction
+    for number, line, bare in statements:
+        if body is not None and line.lstrip().startswith("}"):
+            _check_whole(body, number)
+            body = None
+        elif body is not None:
+            instruction = _instruction(line, bare, number)
+            if body.setdefault(instruction.name, instruction) is not instruction:
+                raise _damaged(f"Line {number} defines {instruction.name[:60]!r} again")
         elif line in _TABLES:
             table = module.tables[line]
-        elif line.endswith("{") and (header := _HEADER.match(line)):
-            body = module.computations.setdefault(header[2], {})
-            module.entry = header[2] if header[1] else module.entry
+        elif line.endswith("{") and (opening := _HEADER.match(line)):
+            if opening[2] in module.computations or (opening[1] and module.entry):
+                raise _damaged(f"Line {number} starts {opening[2][:60]!r} again")
+            body = module.computations[opening[2]] = {}
+            module.entry = opening[2] if opening[1] else module.entry
         elif table is not None and line[0].isdigit():
             key, _, value = line.partition(" ")
             table[key] = value
+        elif line.startswith("HloModule"):
+            raise HloError(f"Line {number} starts a second module. Pass one at a time.")
         else:
-            raise HloError(f"Line {number} is not HLO: {line[:60]!r}. Dump the module again.")
+            raise _damaged(f"Line {number} is not HLO: {line[:60]!r}")
     if body is not None or not module.entry:
-        raise HloError("The HLO ends before its ENTRY computation does. Dump the module again.")
+        raise _damaged(_CUT_SHORT)
     return module
 
 
-def _instruction(line: str, number: int) -> Instruction | None:
+def _statements(text: str) -> Iterator[tuple[int, str, str]]:
+    """Each one's line number, its text, and that with its strings emptied.
+
+    An instruction goes on until its brackets close: a Pallas kernel's metadata has line breaks.
+    """
+    pending: list[tuple[int, str, str]] = []
+    depth = 0
+    for number, line in enumerate(map(str.rstrip, text.split("\n")), start=1):
+        if not line or line.lstrip().startswith("//"):
+            continue
+        bare, assigns = _STRING.sub('""', line), _ASSIGNMENT.match(line)
+        if pending and assigns:
+            raise _damaged(f"Line {pending[0][0]} has a bracket that is never closed")
+        if not pending and not assigns:
+            yield number, line, bare
+            continue
+        pending.append((number, line, bare))
+        depth += bare.count("{") + bare.count("(") - bare.count("}") - bare.count(")")
+        if depth < 0:
+            raise _damaged(f"Line {number} closes a bracket that was never opened")
+        if depth == 0:
+            numbers, lines, bares = zip(*pending, strict=True)
+            yield numbers[0], " ".join(lines), " ".join(bares)
+            pending = []
+    if pending:
+        raise _damaged(_CUT_SHORT)
+
+
+def _instruction(line: str, bare: str, number: int) -> Instruction:
     assignment = _ASSIGNMENT.match(line)
-    if not assignment:
-        return None  # The rest of a long literal or of a quoted string.
-    opcode = _OPCODE.search(line, assignment.end())
-    if not opcode:
-        raise HloError(f"Line {number} has no operation: {line[:60]!r}. Dump the module again.")
-    result, rest = line[assignment.end() : opcode.start()], line[opcode.end() :]
-    return Instruction(assignment[2], result, opcode[1], rest, bool(assignment[1]))
+    opcode = assignment and _OPCODE.search(line, assignment.end())
+    if not assignment or not opcode or '"' in line[: opcode.end()]:
+        raise _damaged(f"Line {number} is not an instruction: {line[:60]!r}")
+    result, end = line[assignment.end() : opcode.start()], opcode.end()
+    return Instruction(
+        assignment[2], result, opcode[1], line[end:], bare[end:], bool(assignment[1])
+    )
+
+
+def _check_whole(body: dict[str, Instruction], number: int) -> None:
+    """A line that went missing leaves its users, or its computation, without a value."""
+    for instruction in body.values():
+        for operand in instruction.operands:
+            if operand not in body:
+                raise _damaged(f"{instruction.name[:60]!r} uses {operand[:60]!r}, which is missing")
+    if not any(instruction.is_root for instruction in body.values()):
+        raise _damaged(f"The computation that ends at line {number} has no ROOT")
+
+
+def _damaged(what: str) -> HloError:
+    return HloError(f"{what}. Dump the module again.")

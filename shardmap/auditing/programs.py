@@ -7,10 +7,11 @@ from typing import Any
 import jax
 from jax.sharding import AbstractMesh, Mesh, NamedSharding
 
-from ..sharding.layouts import entry_axes, flat
+from ..sharding.layouts import entry_axes
 from .hlo_audit import read_module
+from .hlo_graph import number_of
 from .hlo_groups import named_mesh
-from .hlo_text import parse_module
+from .hlo_text import Module, parse_module
 from .report import Audit
 
 
@@ -43,21 +44,24 @@ def audit(fn: Any, /, *args: Any, **kwargs: Any) -> Audit:
     module = parse_module(text)
     fitting = (dict(m.shape) for m in (mesh, chosen) if m and m.size == module.devices)
     sizes = next(fitting, None) or named_mesh(module)
-    splits = {
-        number: set(flat(map(entry_axes, sharding.spec.partitions)))
-        for number, sharding in enumerate(inputs)
-        if isinstance(sharding, NamedSharding) and dict(sharding.mesh.shape) == sizes
-    }
     entry = module.computations[module.entry].values()
-    parameters = sum(instruction.opcode == "parameter" for instruction in entry)
-    return read_module(module, sizes, splits if parameters == len(inputs) else {})
+    ranks = {number_of(i): len(i.shape) for i in entry if i.opcode == "parameter"}
+    splits = {
+        number: [*map(entry_axes, found.spec.partitions), *[()] * (ranks[number] - len(found.spec))]
+        for number, found in enumerate(inputs if len(inputs) == len(ranks) else ())
+        if isinstance(found, NamedSharding) and dict(found.mesh.shape) == sizes
+    }
+    return read_module(module, sizes, splits)
 
 
 def audit_hlo(text: str, mesh: Mesh | AbstractMesh | Mapping[str, int] | None = None) -> Audit:
     """`audit` for the text of a compiled module. `mesh` names the axes, which HLO seldom does."""
     if not isinstance(text, str):
         raise TypeError(f"text is a {type(text).__name__}. Pass the HLO as a str.")
-    module = parse_module(text)
+    return audit_module(parse_module(text), mesh)
+
+
+def audit_module(module: Module, mesh: Mesh | AbstractMesh | Mapping[str, int] | None) -> Audit:
     if mesh is None:
         return read_module(module, named_mesh(module), {})
     sizes = dict(mesh if isinstance(mesh, Mapping) else mesh.shape)

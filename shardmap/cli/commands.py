@@ -20,6 +20,7 @@ from ..tables import printable
 from ..tuning import expert_workloads
 from ..tuning.expert_workloads import ExpertShape, parse_shape
 from ..tuning.workloads import FORMS, SHAPES, Shape
+from . import audit_command
 from .startup import use_local_devices
 
 _DENSE_MODEL, _MOE_MODEL = "google/flan-t5-small", "ibm-granite/granite-3.1-1b-a400m-instruct"
@@ -90,11 +91,9 @@ def _parser() -> argparse.ArgumentParser:
 
     _add_explain(commands.add_parser("explain", help="show a layout's traffic, memory and blocks"))
 
-    audit = commands.add_parser("audit", help="list and judge the collectives in an HLO dump")
-    audit.set_defaults(run=_audit)
-    audit.add_argument("file", type=Path, help="compiled HLO as text, up to 256 MiB")
-    audit.add_argument("--mesh", help="names the axes, as in data=2,fsdp=4")
-    audit.add_argument("--json", action="store_true", help="print JSON")
+    audit_command.add_flags(
+        commands.add_parser("audit", help="list and judge the collectives in an HLO dump")
+    )
     return parser
 
 
@@ -184,7 +183,7 @@ def _explain(args: argparse.Namespace) -> int:
     from .flag_values import parse_layout, parse_mesh
     from .model_sizes import choose_sizes
 
-    mesh = parse_mesh(args.mesh)
+    mesh = parse_mesh([args.mesh])
     model = choose_sizes(args.config, args.width, args.hidden, args.layers, args.ungated)
     found = explain(
         parse_layout(args.layout, mesh, model.gated),
@@ -198,14 +197,3 @@ def _explain(args: argparse.Namespace) -> int:
     )
     print(json.dumps(found.to_dict(), indent=2) if args.json else found)
     return 0
-
-
-def _audit(args: argparse.Namespace) -> int:
-    from ..auditing.hlo_text import read_dump
-    from ..auditing.programs import audit_hlo
-    from .flag_values import parse_mesh
-
-    mesh = None if args.mesh is None else parse_mesh(args.mesh)
-    report = audit_hlo(read_dump(args.file), mesh)
-    print(json.dumps(report.to_dict(), indent=2) if args.json else report)
-    return 1 if report.findings else 0

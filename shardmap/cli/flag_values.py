@@ -1,9 +1,11 @@
 """Reads a mesh and a layout from the text of command-line flags."""
 
+import argparse
 import ast
 import dataclasses
 import math
 import re
+from collections.abc import Sequence
 from typing import Any
 
 from jax.sharding import PartitionSpec as P
@@ -24,19 +26,40 @@ _MAX_AXES = 24
 _SPECS: dict[str, Any] = {"MlpSpecs": MlpSpecs, "GemmSpecs": GemmSpecs}
 
 
-def parse_mesh(text: str) -> dict[str, int]:
-    pairs = _pairs("--mesh", text, "data=2,fsdp=4")
+def parse_mesh(texts: Sequence[str], devices: int | None = None) -> dict[str, int]:
+    """Of every `--mesh`. One size may be -1, for as many as make up `devices`."""
+    pairs = _pairs("--mesh", ",".join(texts), "data=2,fsdp=4")
     for axis, size in pairs.items():
-        if not re.fullmatch(r"0*[1-9][0-9]{0,8}", size):
+        if not re.fullmatch(r"0*[1-9][0-9]{0,8}|-1", size):
             raise ValueError(
-                f"--mesh gives {axis} the size {size!r}. Use a whole number from 1 up."
+                f"--mesh gives {axis} the size {size!r}. Use a whole number from 1 up, or -1."
             )
     mesh = {axis: int(size) for axis, size in pairs.items()}
+    rest = [axis for axis, size in mesh.items() if size < 0]
+    given = abs(math.prod(mesh.values()))
+    if len(rest) > 1:
+        raise ValueError(f"--mesh has -1 for {' and '.join(rest)}. Give all but one a size.")
+    for axis in rest:
+        if devices is None:
+            raise ValueError(f"--mesh has {axis}=-1, but no device count. Pass --devices.")
+        if devices % given:
+            raise ValueError(
+                f"--mesh has {axis}=-1, but its other axes have {given} devices, which do not "
+                f"divide {devices}. Change their sizes."
+            )
+        mesh[axis] = devices // given
     if math.prod(mesh.values()) > MAX_DEVICES or len(mesh) > _MAX_AXES:
         raise ValueError(
             f"--mesh is too large. Use {_MAX_AXES} axes and {MAX_DEVICES} devices at most."
         )
     return mesh
+
+
+def parse_share(text: str) -> float:
+    """`5%` or `0.05`."""
+    if not re.fullmatch(r"[0-9]{1,6}(\.[0-9]*)? ?%|0?\.[0-9]+|0", text):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a share. Write it as 5% or 0.05")
+    return float(text.rstrip("% ")) / (100 if text.endswith("%") else 1)
 
 
 def parse_layout(text: str | None, mesh: dict[str, int], gated: bool) -> MlpSpecs | GemmSpecs:

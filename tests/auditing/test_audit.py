@@ -2,7 +2,6 @@
 
 import functools
 import inspect
-import json
 from collections import Counter
 
 import jax
@@ -23,8 +22,7 @@ from jax.sharding import AbstractMesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import shardmap
-from shardmap import GemmSpecs, MlpSpecs, cli
-from shardmap.cli.faults import both_faults
+from shardmap import GemmSpecs, MlpSpecs
 
 FSDP = ("fsdp", "expert")
 MESH = make_mesh(fsdp=2, expert=4)
@@ -65,7 +63,8 @@ def test_a_collective_and_its_finding_are_described():
     assert report.findings[0].collective == found
     assert "split over ('fsdp', 'expert')" in report.findings[0].fix
     assert "28.0 MiB. Moving the weight would send at most 448.0 KiB" in report.findings[0].problem
-    assert "all-gather  fsdp, expert  bfloat16[8192, 256]  test_audit.py:" in str(report)
+    row = "all-gather fsdp, expert bfloat16[8192, 256] test_audit.py:"
+    assert row in " ".join(str(report).split())
 
 
 @pytest.mark.parametrize("tokens", [8, 256, 2048, 65536])
@@ -98,14 +97,16 @@ def test_a_flax_model():
 
 
 def test_what_cannot_be_judged_is_said():
-    x, w = operands()[0], abstract((1024, 256), MESH, P(FSDP))
-    report = shardmap.audit(lambda a, b: faulty(a, b.T), x, w)
+    """At twice the weight's bytes, only the mesh tells a tuple of FSDP axes from a tensor axis."""
+    text = jax.jit(faulty).lower(*operands(2048)).compile().as_text()
+    text = text.replace("'fsdp'", "'axis_0'").replace("'expert'", "'axis_1'")
+    report = shardmap.audit_hlo(text)
     assert (kinds(report), len(report.unread)) == ([], 1)
-    with pytest.warns(UserWarning, match="which is the weight cannot be told"):
+    with pytest.warns(UserWarning, match="Pass the mesh to tell which"):
         report.assert_clean()
     with pytest.raises(AssertionError, match="Not read"):
         report.assert_clean(strict=True)
-    assert kinds(shardmap.audit(lambda x, w: faulty(x, w.T), x, w)) == ["activation-gather"]
+    assert kinds(shardmap.audit_hlo(text, MESH)) == ["activation-gather"]
 
 
 @pytest.mark.parametrize("fault", [False, True])
@@ -220,31 +221,3 @@ def test_bad_arguments():
         shardmap.audit("HloModule m")
     with pytest.raises(TypeError, match="takes no arguments"):
         shardmap.audit(jax.jit(jnp.sin).lower(1.0), 1.0)
-
-
-def test_the_command(tmp_path, capsys):
-    fault, file = both_faults(jax.devices())[0], tmp_path / "dump.txt"
-    inputs = fault.abstract_inputs(8, 512, 64, 256, jnp.bfloat16)
-    for is_fixed, encoding in ((False, "utf-8-sig"), (True, "utf-8")):
-        compiled = fault.step(fault.plain("silu", fixed=is_fixed)).lower(*inputs).compile()
-        file.write_text(compiled.as_text(), encoding, newline="\r\n")
-        status = cli.main(["audit", str(file), "--json", "--mesh", "data=2,tensor_sequence=4"])
-        want = json.loads(json.dumps(shardmap.audit(compiled).to_dict()))
-        assert (status, json.loads(capsys.readouterr().out)) == (int(not is_fixed), want)
-    assert cli.main(["audit", str(file)]) == 0
-    assert "4 devices" in capsys.readouterr().out
-    assert cli.main(["audit", str(file), "--mesh", "data=2"]) == 2
-    assert "the HLO is for 8 devices" in capsys.readouterr().err
-    file.write_text(compiled.as_text(), "utf-16")
-    assert cli.main(["audit", str(file)]) == 2
-    assert "is not UTF-8 text (see byte 0). PowerShell's >" in capsys.readouterr().err
-
-
-@pytest.mark.parametrize(
-    ("size", "message"), [(2**32, "over the limit of 256 MiB"), (0, "HloModule"), (99, "HloModule")]
-)
-def test_the_command_refuses_a_bad_file(size, message, tmp_path, capsys):
-    with (tmp_path / "dump").open("wb") as file:
-        file.truncate(size)
-    assert cli.main(["audit", file.name]) == 2
-    assert message in capsys.readouterr().err

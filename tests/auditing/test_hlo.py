@@ -1,9 +1,11 @@
 """Reading collectives from HLO."""
 
+import contextlib
 import functools
 import json
 import re
 import time
+from pathlib import Path
 
 import jax
 import pytest
@@ -11,10 +13,11 @@ from helpers import abstract, compiled_collectives, make_mesh
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from jax.sharding import PartitionSpec as P
+from jaxlib import _hlo as xla
 
 import shardmap
 from shardmap.auditing import hlo
-from shardmap.auditing.hlo_text import HloError
+from shardmap.auditing.hlo_text import HloError, parse_module
 from shardmap.cli.faults import both_faults
 from shardmap.tuning import offline
 
@@ -22,6 +25,7 @@ TEXT = """HloModule m, is_scheduled=true, num_partitions=8
 
 %step (p: f32[2,4]) -> f32[2,4] {
   %p = f32[2,4]{1,0} parameter(0)
+  %q = bf16[8]{0} constant({...})
   ROOT %sum = (f32[2,4]{1,0}, bf16[8]{0}) all-reduce(%p, %q), replica_groups=[2,4]<=[8]
 }
 
@@ -73,7 +77,17 @@ def test_a_scan_is_counted_once_for_each_layer(chip):
         ("module @jit_f {}", "does not start with 'HloModule'"),
         (TEXT.replace("=8\n", "=999999999\n"), "The limit is"),
         (TEXT.replace("f32[4,4]", f"f32[{'999999,' * 9}4]"), "too large to be real"),
-        (TEXT[:-40], "ends before"),
+        (TEXT[:-40], "cut short"),
+        (TEXT[:-2], "cut short"),
+        (TEXT[: TEXT.index("ENTRY")], "cut short"),
+        (TEXT.replace("is_scheduled=true, ", ""), "before partitioning"),
+        (TEXT + TEXT, "a second module"),
+        (TEXT.replace("  %b = ", "  %other = "), "'c' uses 'b', which is missing"),
+        (TEXT.replace("  %e = ", "  %d = "), "defines 'd' again"),
+        (TEXT.replace("  %e = ", "  %e "), "not an instruction"),
+        (TEXT.replace("ROOT %g", "%g"), "has no ROOT"),
+        (TEXT.replace("{{0,1}}", "{{0,1}"), "never closed"),
+        (TEXT.replace("{{0,1},{2,3}}", "{{0,8}}"), "groups of 8 devices"),
         (TEXT.replace("body=%step", "body=%gone"), "calls 'gone' but lacks it"),
         (TEXT.replace("body=%step", "body=%main"), "cycle"),
         (TEXT.replace("[2,4]<=[8]", "?"), "replica groups of 'sum'"),
@@ -105,11 +119,10 @@ def test_groups_become_mesh_axes(groups, axes, devices):
 @pytest.mark.parametrize(
     ("old", "new", "said"),
     [
-        ("all-to-all(", "ragged-all-to-all(", "e is a ragged-all-to-all"),
+        ("all-to-all(", "collective-broadcast(", "e is a collective-broadcast"),
         ("collective-permute-start(", "send(", "f is a send"),
         ("known_trip_count", "other", "Loop g has no known length"),
         ("while(%x), body", "conditional(%x), true_computation", "Branch step of g"),
-        ("is_scheduled=true, ", "", "not compiled"),
     ],
 )
 def test_what_cannot_be_read_is_said(old, new, said):
@@ -118,8 +131,68 @@ def test_what_cannot_be_read_is_said(old, new, said):
     assert said in unread
 
 
+@pytest.mark.parametrize(
+    ("header", "groups"),
+    [
+        ("num_partitions=8", "replica_groups={}"),
+        ("num_partitions=8", "channel_id=1, replica_groups={}, use_global_device_ids=true"),
+        ("num_partitions=8", "channel_id=1, replica_groups={}"),
+        ("num_partitions=8", "channel_id=1, replica_groups={{0}}"),
+        ("replica_count=8", "replica_groups={}"),
+        ("replica_count=2, num_partitions=4", "channel_id=1, replica_groups={{0,1}}"),
+    ],
+)
+def test_all_devices_in_one_group(header, groups):
+    text = TEXT.replace("num_partitions=8", header).replace("replica_groups=[2,4]<=[8]", groups)
+    found = shardmap.audit_hlo(text, {"a": 2, "b": 4}).collectives[-2]
+    assert (found.devices, found.axes, found.bytes) == (8, ("a", "b"), 3 * 2 * 28)
+
+
+def test_a_ragged_all_to_all_is_counted_and_is_no_fault():
+    ragged = "%e = f32[4,4] ragged-all-to-all(%x, %a), replica_groups={{0,1,2,3},{4,5,6,7}}"
+    report = shardmap.audit_hlo(re.sub("%e = .*", ragged, TEXT))
+    assert (report.collectives[3].bytes, report.findings, report.unread) == (24, (), ())
+
+
+def test_strings_are_not_read_as_attributes():
+    scope = 'metadata={op_name="f/calls=%gone/replica_groups={}/\\"(("}'
+    text = TEXT.replace("all-gather(%x), ", f"all-gather(%x), {scope}, ")
+    assert shardmap.audit_hlo(text) == shardmap.audit_hlo(TEXT)
+
+
+# Written out in the syntax of a TPU's compiler. XLA's own parser is held to accept it, below.
+TPU_TEXT = (Path(__file__).parents[1] / "data/tpu-attention.hlo").read_text()
+
+
+@pytest.mark.parametrize("newline", ["\n", "\r\n"])
+def test_a_tpu_step_with_a_kernel_whose_metadata_spans_lines(newline):
+    report = shardmap.audit_hlo(TPU_TEXT.replace("\n", newline), {"fsdp": 2, "expert": 4})
+    found = [(c.kind, c.runs, c.source) for c in report.collectives]
+    assert found == [("all-reduce", 1, "model.py:31"), ("all-gather", 12, "model.py:20")]
+    assert ([f.kind for f in report.findings], report.unread) == (["activation-gather"], ())
+
+
+def test_a_bound_that_the_loop_carries():
+    text = TPU_TEXT.replace("copy(%twelve)", "get-tuple-element(%state.1), index=3")
+    assert shardmap.audit_hlo(text).collectives[1].runs == 7
+    changed = text.replace("%projected, %w.1, %limit)", "%projected, %w.1, %next)")
+    assert "has no known length" in shardmap.audit_hlo(changed).unread[0]
+
+
+@pytest.mark.parametrize("which", ["cpu", "tpu"])
+def test_it_reads_what_xla_reads(which):
+    text = real_dump() if which == "cpu" else TPU_TEXT
+    theirs = {
+        c.name: {i.name: [operand.name for operand in i.operands()] for i in c.instructions()}
+        for c in xla.hlo_module_from_text(text).computations()
+    }
+    ours = parse_module(text).computations
+    assert {c: {i.name: i.operands for i in body.values()} for c, body in ours.items()} == theirs
+
+
 def test_names_in_a_report_stay_text():
     text = TEXT.replace("(2)2}", '(2)2}, metadata={source_file="\x1b[2J.py" source_line=3}')
+    text = text.replace("%e = (f32[1,4], f32[1,4])", "%e = (f32[9,4], f32[9,4])")
     assert r"all-to-all at \x1b[2J.py:3" in str(shardmap.audit_hlo(text))
     assert "\x1b" not in str(shardmap.audit_hlo(text))
 
@@ -139,7 +212,7 @@ def read_or_refuse(text):
         report = shardmap.audit_hlo(text)
     except HloError:
         return
-    assert all(c.bytes >= 0 and c.kind in hlo.KINDS for c in report.collectives)
+    assert all(c.bytes >= 0 and c.kind in (*hlo.KINDS, hlo.RAGGED) for c in report.collectives)
     assert json.loads(json.dumps(report.to_dict()))["bytes"] == report.bytes
     assert str(report)
 
@@ -169,3 +242,37 @@ def test_a_real_dump_with_words_swapped_is_read_or_refused(rng):
 @given(st.integers(0, len(TEXT)), st.integers(0, 12), st.text("(){}[]=,%'0a \n", max_size=6))
 def test_damaged_text_is_read_or_refused(start, length, junk):
     read_or_refuse(TEXT[:start] + junk + TEXT[start + length :])
+
+
+@settings(max_examples=150)
+@given(st.data())
+def test_a_dump_that_lacks_a_part_is_never_clean(data):
+    text = data.draw(st.sampled_from([real_dump(), TPU_TEXT]))
+    lines = text.splitlines(keepends=True)
+    start = data.draw(st.integers(0, len(lines) - 1))
+    without_lines = lines[:start] + lines[start + data.draw(st.integers(1, 40)) :]
+    cut_short = text[: data.draw(st.integers(0, len(text.rstrip()) - 1))]
+    with pytest.raises(HloError):
+        shardmap.audit_hlo(cut_short)
+    with contextlib.suppress(HloError):
+        assert shardmap.audit_hlo("".join(without_lines), {"fsdp": 2, "expert": 4}).findings
+
+
+def many_layers(count):
+    """The TPU step's layer, unrolled."""
+    start, end = (TPU_TEXT.index(mark) for mark in ("  %tokens =", "  ROOT %turn"))
+    layer, layers, x = TPU_TEXT[start:end], [], "%x.1"
+    names = "|".join(re.findall(r"%(\w+) =", layer))
+    for number in range(count):
+        layers.append(re.sub(rf"%({names})\b", rf"%\1_{number}", layer).replace("%x.1", x))
+        x = f"%projected_{number}"
+    return TPU_TEXT[:start] + "".join(layers) + TPU_TEXT[end:].replace("%projected", x)
+
+
+def test_ten_times_the_size_takes_about_ten_times_as_long():
+    def seconds(count):
+        text, start = many_layers(count), time.process_time()
+        assert len(shardmap.audit_hlo(text, {"fsdp": 2, "expert": 4}).findings) == count
+        return time.process_time() - start
+
+    assert seconds(2000) < 25 * seconds(200)

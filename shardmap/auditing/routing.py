@@ -1,0 +1,82 @@
+"""Tells the all-to-alls that let a split weight stay where it is: experts, or an embedding."""
+
+from collections.abc import Iterator
+
+from ..sharding.traffic import bytes_sent
+from .costly_gathers import MUCH
+from .hlo import Site
+from .hlo_flow import Flow, Operand, Product
+from .hlo_graph import Value
+from .weights import Placement
+
+
+def routing_sites(flow: Flow, sites: list[Site], placement: Placement) -> set[Site]:
+    """Those that feed a product with experts that their devices split, or that one feeds."""
+    products = {product.value: product for product in flow.products}
+    beside = [
+        (site, product)
+        for product in flow.products
+        for operand in product.operands
+        for site in operand.origin.exchanges
+    ]
+    beside += [(site, products[made]) for site, made in _makers(flow, sites) if made in products]
+    # Two arguments that meet with no all-to-all between them are a model's input and first weight.
+    dense = {
+        operand.origin.argument.number
+        for product in flow.products
+        if all(o.origin.argument and not o.origin.exchanges for o in product.operands)
+        for operand in product.operands
+        if operand.origin.argument
+    }
+    return {
+        site
+        for site, product in beside
+        for stack in _stacks(product, dense)
+        if placement.shards(stack, site, slice(None, -2)) > 1
+    }
+
+
+def embedding_sites(flow: Flow, sites: list[Site]) -> set[Site]:
+    """Those that bring a table's rows to the tokens, or their gradients back.
+
+    One that sends much more than gathering the table would is left out.
+    """
+    graph = flow.graph
+    tables = [
+        (site, made, table)
+        for site, made in _makers(flow, sites)
+        if graph.instruction(made).opcode == "gather"
+        for table in graph.operands(made)[:1]
+        if flow.origin(table).argument
+    ]
+    for name in flow.runs:
+        for instruction in graph.module.computations[name].values():
+            if instruction.opcode == "scatter":
+                value = Value(name, instruction.name)
+                tables += [(site, value, value) for site in flow.origin(value).exchanges]
+    return {
+        site
+        for site, lookup, table in tables
+        for array in graph.instruction(table).arrays[:1]
+        if site.runs == flow.runs.get(lookup.computation)
+        and bytes_sent(site.kind, sum(operand.size for operand in site.operands), site.devices)
+        <= MUCH * bytes_sent("all-gather", array.size, site.devices)
+    }
+
+
+def _makers(flow: Flow, sites: list[Site]) -> Iterator[tuple[Site, Value]]:
+    for site in sites:
+        if site.kind == "all-to-all":
+            for value in flow.graph.operands(Value(site.computation, site.instruction.name)):
+                yield from ((site, made) for made in flow.origin(value).makers)
+
+
+def _stacks(product: Product, dense: set[int]) -> Iterator[Operand]:
+    for own, other in product.each_way:
+        argument = own.origin.argument
+        has_tokens = other.origin.depth or other.origin.exchanges or product.ragged
+        if argument and has_tokens and not own.origin.exchanges and argument.number not in dense:
+            # With one expert on a device, the product is a plain one.
+            stack = argument.stored.shape[:-2]
+            if stack and (product.ragged or own.extent("batch") > 1 or 1 in stack):
+                yield own

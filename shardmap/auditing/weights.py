@@ -1,0 +1,80 @@
+"""Tells weights from activations by data flow, since HLO does not say and names mislead."""
+
+import math
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from .hlo import Site
+from .hlo_dims import Role
+from .hlo_flow import Gather, Operand, Product
+
+
+class Placement(NamedTuple):
+    """What is known of the mesh, which in a dump may be nothing.
+
+    Attributes:
+        mesh: the size of each axis.
+        axes: those that each collective runs along.
+        splits: for each argument, by its number, the axes that split each of its dimensions.
+    """
+
+    mesh: Mapping[str, int]
+    axes: Mapping[Site, tuple[str, ...]]
+    splits: Mapping[int, Sequence[Sequence[str]]]
+
+    def shards(self, operand: Operand, site: Site, dims: slice = slice(None)) -> int:
+        """How many ways the site's devices split an argument. If unknown, as many as they are."""
+        argument = operand.origin.argument
+        if not self.mesh or not argument or argument.number not in self.splits:
+            return site.devices
+        split = {axis for axes in self.splits[argument.number][dims] for axis in axes}
+        return min(math.prod(self.mesh[a] for a in split & set(self.axes[site])), site.devices)
+
+
+class Weights:
+    def __init__(self, products: list[Product]) -> None:
+        pairs = [pair for product in products for pair in product.each_way]
+        self._activations = {
+            own.origin.argument.number
+            for own, other in pairs
+            if own.origin.argument and _by_shapes(own, other) is False
+        }
+        self._later: dict[Gather, set[Role]] = defaultdict(set)
+        for own, other in pairs:
+            if self.may_be_weight(other):
+                for gather, role in own.with_roles(own.origin.carried):
+                    self._later[gather].add(role)
+
+    def may_be_weight(self, operand: Operand) -> bool:
+        argument = operand.origin.argument
+        return not operand.origin.depth and not (argument and argument.number in self._activations)
+
+    def is_weight(self, gather: Gather, own: Operand, other: Operand) -> bool | None:
+        """Whether the gathered operand is the weight, and the other an activation. None if unclear.
+
+        What a product or a lookup made is an activation. Between two arguments, later weights tell:
+        they contract a dimension that came from a weight, and leave the tokens' alone.
+        """
+        own_may, other_may = self.may_be_weight(own), self.may_be_weight(other)
+        later = self._later.get(gather, set()) - {"batch"}
+        if not own_may:
+            is_input = not own.origin.depth and later != {"contracted"}
+            return False if other_may or is_input else None
+        if later == {"free"}:
+            return None
+        return True if not other_may or later == {"contracted"} else _by_shapes(own, other)
+
+
+def _by_shapes(own: Operand, other: Operand) -> bool | None:
+    """Of two arguments, the activation ends with the contracted size and has the higher rank."""
+    if not own.origin.argument or not other.origin.argument:
+        return None
+    size = own.extent("contracted")
+    shapes = own.origin.argument.shape, other.origin.argument.shape
+    if not all(size in shape for shape in shapes):
+        return None
+    marks = [(shape[-1] == size, shape[0] != size, len(shape)) for shape in shapes]
+    ends, starts_otherwise, rank = max(marks)
+    is_clear = marks[0] != marks[1] and ends and (starts_otherwise or rank <= 2)
+    return marks[0] < marks[1] if is_clear else None
