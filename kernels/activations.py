@@ -4,12 +4,15 @@ Every backend calls the same `Activation.hidden` and `Activation.backward`, on w
 or on tiles.
 """
 
+import copy
 import dataclasses
 import math
 from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 from jax.extend import core
 
@@ -131,16 +134,41 @@ def _function(activation: object) -> Elementwise:
             f"activation={activation!r} is unknown. Use one of {', '.join(map(repr, NAMED))}, "
             "an elementwise function, or a (gate, up) pair of these."
         )
-    _check_elementwise(activation)
+    traced = _trace_elementwise(activation)
+    try:
+        hash(activation)
+    except TypeError:
+        constants = tuple(np.asarray(constant).tobytes() for constant in traced.consts)
+        return _Snapshot(copy.deepcopy(activation), (type(activation), str(traced), constants))
     return activation
 
 
-def _check_elementwise(function: Elementwise) -> None:
+@dataclasses.dataclass(frozen=True)
+class _Snapshot:
+    """A callable with no hash, such as a dataclass. `jit` tells it by what it computes now."""
+
+    function: Elementwise = dataclasses.field(compare=False)
+    computes: object = dataclasses.field(repr=False)
+
+    def __call__(self, x: Array) -> Array:
+        return self.function(x)
+
+
+def hashable(activation: ActivationLike) -> ActivationLike:
+    """The same activation, in a form that a layer can keep among its static options."""
+    if isinstance(activation, str):
+        return activation
+    if isinstance(activation, Sequence):
+        return tuple(each if isinstance(each, str) else _function(each) for each in activation)
+    return _function(activation)
+
+
+def _trace_elementwise(function: Elementwise) -> Any:
     """Refuses a function that would give another result on tiles than on the whole array."""
     shape = (3, 5)
     name = getattr(function, "__name__", repr(function))
     try:
-        traced = jax.make_jaxpr(function)(jax.ShapeDtypeStruct(shape, jnp.float32))
+        traced = jax.make_jaxpr(lambda x: function(x))(jax.ShapeDtypeStruct(shape, jnp.float32))
     except Exception as error:
         raise ValueError(
             f"activation={name} fails on an f32 array of shape {shape}: {error}. "
@@ -166,6 +194,7 @@ def _check_elementwise(function: Elementwise) -> None:
             f"activation={name} is not elementwise, so it cannot run on tiles or shards of the "
             "hidden value. Pass a function whose every output depends on one input alone."
         )
+    return traced
 
 
 def _equations(jaxpr: core.Jaxpr) -> Iterator[core.JaxprEqn]:

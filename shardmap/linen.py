@@ -13,6 +13,7 @@ from .comm.meshes import AnyMesh
 from .kernels.activations import ActivationLike
 from .layers.config import LECUN_NORMAL, ZEROS, Features, GemmConfig, MlpConfig
 from .layers.draws import Initializer, Parameter, draw_sharded
+from .layers.intercepted import refuse_rules, rule_for
 from .layers.moe_config import MoeConfig
 from .ops.options import Overlap, Save, Transport
 from .router import Score
@@ -36,11 +37,17 @@ def _declare(
 
 
 class _Group(linen.Module):
+    """Parameters under one name, such as `wi/kernel` and `wi/bias`."""
+
+    parameters: Mapping[str, Parameter]
+    mesh: AnyMesh | None
+
     @linen.compact
-    def __call__(
-        self, parameters: Mapping[str, Parameter], mesh: AnyMesh | None
-    ) -> dict[str, Array]:
-        return _declare(self, parameters, mesh)
+    def __call__(self) -> dict[str, Array]:
+        return _declare(self, self.parameters, self.mesh)
+
+    def rule(self) -> Any:
+        return rule_for(self)
 
 
 class _Layer(linen.Module, kw_only=True):
@@ -78,7 +85,7 @@ class Mlp(_Layer):
     specs: MlpSpecs | None = None
     activation: ActivationLike = "silu"
     gated: bool = True
-    fused: bool = True
+    fused: bool | None = None
     use_pre_norm: bool = False
     epsilon: float = 1e-6
     dropout_rate: float = 0.0
@@ -97,7 +104,9 @@ class Mlp(_Layer):
         """`[..., D]` to `[..., D]`. `specs` overrides the layer's own for this call."""
         config: MlpConfig = self._config(MlpConfig)
         groups = config.parameters(x.shape[-1], self.hidden_features)
-        parameters = {name: _Group(name=name)(group, self.mesh) for name, group in groups.items()}
+        modules = {name: _Group(group, self.mesh, name=name) for name, group in groups.items()}
+        refuse_rules(rule_for(self), {name: modules[name].rule() for name in config.projections})
+        parameters = {name: module() for name, module in modules.items()}
         off = self.deterministic if deterministic is None else deterministic
         key = None if off or not self.dropout_rate else self.make_rng("dropout")
         return config.apply(parameters, x, specs, hidden_mask, key)
@@ -126,7 +135,7 @@ class Dense(_Layer):
 class Moe(_Layer):
     """A router, and `num_experts` experts of width `hidden_features`, of which a token has `k`.
 
-    It has the options and the parameter tree of `shardmap.nnx.Moe`: see docs/experts.md.
+    It has the options and the parameter tree of `shardmap.nnx.Moe`: see docs/layers.md.
     """
 
     hidden_features: int
@@ -135,7 +144,7 @@ class Moe(_Layer):
     specs: MoeSpecs | None = None
     activation: ActivationLike = "silu"
     gated: bool = True
-    fused: bool = False
+    fused: bool | None = None
     shared_features: int = 0
     score: Score = "softmax"
     renormalize: bool = True
@@ -153,7 +162,7 @@ class Moe(_Layer):
         """`[..., D]` to `[..., D]`, and if asked a `MoeStats` with the load-balance loss."""
         config: MoeConfig = self._config(MoeConfig)
         d, e = x.shape[-1], self.num_experts
-        router = _Group(name="gate")(config.router_parameters(d, e), self.mesh)
+        router = _Group(config.router_parameters(d, e), self.mesh, name="gate")()
         parameters = _declare(self, config.parameters(d, self.hidden_features, e), self.mesh)
         y, stats = config.apply(router, parameters, x, specs, with_stats)
         if self.shared_features:

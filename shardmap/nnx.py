@@ -1,18 +1,37 @@
 """Flax NNX layers."""
 
+import enum
 from collections.abc import Mapping
 from typing import Any
 
+import jax
 from flax import nnx
 from jax import Array
 
 from .comm.meshes import AnyMesh
 from .layers.config import Features, GemmConfig, MlpConfig, configure, sizes
 from .layers.draws import Parameter, draw_sharded
+from .layers.intercepted import refuse_rules, rule_for
 from .layers.moe_config import MoeConfig
 from .specs import GemmSpecs, MlpSpecs, MoeSpecs
 
 __all__ = ["Linear", "Mlp", "Moe"]
+
+type Metadata = Mapping[str, Any] | None
+
+
+class _Eager(enum.Enum):
+    """A parameter's `eager_sharding`, which an optimiser's state inherits.
+
+    Flax applies `optimizer_sharding` only where it is true, and then raises unless the context has
+    a mesh with one type of axis. These layers need no such context.
+    """
+
+    UNDER_A_MESH = enum.auto()
+
+    def __bool__(self) -> bool:
+        mesh = jax.sharding.get_abstract_mesh()
+        return mesh.are_all_axes_auto or mesh.are_all_axes_explicit
 
 
 class _Group(nnx.Module):
@@ -22,20 +41,49 @@ class _Group(nnx.Module):
     bias: nnx.Param[Array] | None
 
     def __init__(
-        self, parameters: Mapping[str, Parameter], mesh: AnyMesh | None, rngs: nnx.Rngs
+        self,
+        parameters: Mapping[str, Parameter],
+        mesh: AnyMesh | None,
+        rngs: nnx.Rngs,
+        metadata: Mapping[str, Metadata] | None = None,
     ) -> None:
         self._names = tuple(parameters)
         for name, parameter in parameters.items():
             value = draw_sharded(parameter, rngs.params(), mesh)
-            metadata: dict[str, Any] = {}
-            if any(parameter.layout):
-                metadata = {"out_sharding": tuple(parameter.spec), "eager_sharding": False}
-            setattr(self, name, nnx.Param(value, **metadata))
+            own = _metadata(parameter, value, (metadata or {}).get(name) or {})
+            setattr(self, name, nnx.Param(value, **own))
         if "kernel" in parameters and "bias" not in parameters:
             self.bias = nnx.data(None)
 
     def values(self) -> dict[str, Array]:
         return {name: getattr(self, name)[...] for name in self._names}
+
+
+def _metadata(parameter: Parameter, value: Array, given: Mapping[str, Any]) -> dict[str, Any]:
+    if layout := sorted(given.keys() & {"out_sharding", "sharding", "sharding_names"}):
+        raise TypeError(
+            f"The metadata has {layout[0]}, but this layer's layouts come from its specs. Pass the "
+            "axes as specs=: from_rules takes logical names."
+        )
+    if not any(parameter.layout):
+        return dict(given)
+    # Made under vmap, it gains an axis that its spec lacks unless the transform is told to add it.
+    eager = "optimizer_sharding" in given or not hasattr(value, "batch_dim")
+    own = {
+        "out_sharding": tuple(parameter.spec),
+        "eager_sharding": _Eager.UNDER_A_MESH if eager else False,
+    }
+    return own | dict(given)
+
+
+def _by_name(argument: str, metadata: Metadata, names: tuple[str, ...]) -> dict[str, Metadata]:
+    """Metadata for each of `names`, from one mapping for them all, or one under each name."""
+    metadata = metadata or {}
+    if not any(isinstance(value, Mapping) for value in metadata.values()):
+        return dict.fromkeys(names, metadata)
+    if unknown := sorted(metadata.keys() - set(names)):
+        raise ValueError(f"{argument} has {unknown[0]!r}. Use the layer's own: {', '.join(names)}.")
+    return {name: metadata.get(name) for name in names}
 
 
 class Mlp(nnx.Module):
@@ -50,6 +98,8 @@ class Mlp(nnx.Module):
         hidden_features: the hidden width F.
         rngs: its `params` stream draws the parameters, and its `dropout` stream the masks.
         deterministic: turns dropout off. `layer.eval()` and `layer.train()` set it.
+        kernel_metadata: for every kernel's `nnx.Param`, or by projection, as in `{"wo": {...}}`.
+        bias_metadata: likewise.
         **options: `specs`, `gated`, `fused`, `use_bias`, `use_pre_norm`, `dropout_rate` and
             others, and the keywords of `shardmap.mlp`. docs/layers.md lists them.
     """
@@ -66,14 +116,20 @@ class Mlp(nnx.Module):
         *,
         rngs: nnx.Rngs,
         deterministic: bool = False,
+        kernel_metadata: Metadata = None,
+        bias_metadata: Metadata = None,
         **options: Any,
     ) -> None:
         self.in_features, self.hidden_features = in_features, hidden_features
-        self.config = configure(MlpConfig, "Mlp", options)
-        groups = self.config.parameters(in_features, hidden_features)
+        config = configure(MlpConfig, "Mlp", options)
+        self.config = config.without_initializers()
+        groups = config.parameters(in_features, hidden_features)
+        kernels = _by_name("kernel_metadata", kernel_metadata, config.projections)
+        biases = _by_name("bias_metadata", bias_metadata, config.projections)
         self._groups = tuple(groups)
         for name, parameters in groups.items():
-            setattr(self, name, _Group(parameters, self.config.mesh, rngs))
+            metadata = {"kernel": kernels.get(name), "bias": biases.get(name)}
+            setattr(self, name, _Group(parameters, config.mesh, rngs, metadata))
         self.deterministic = deterministic
         self.rngs = rngs.dropout.fork() if self.config.dropout_rate else nnx.data(None)
 
@@ -93,11 +149,18 @@ class Mlp(nnx.Module):
         specs: MlpSpecs | None = None,
         hidden_mask: Array | None = None,
         deterministic: bool | None = None,
+        rngs: nnx.Rngs | nnx.RngStream | Array | None = None,
     ) -> Array:
-        """`[..., D]` to `[..., D]`. `specs` overrides the layer's own for this call."""
+        """`[..., D]` to `[..., D]`. `specs` and dropout's `rngs` override the layer's own."""
+        projections = self.config.projections
+        refuse_rules(rule_for(self), {name: rule_for(getattr(self, name)) for name in projections})
         parameters = {name: getattr(self, name).values() for name in self._groups}
         off = self.deterministic if deterministic is None else deterministic
-        key = None if off or self.rngs is None else self.rngs()
+        key = None
+        if self.config.dropout_rate and not off:
+            stream: Any = self.rngs if rngs is None else rngs
+            stream = stream.dropout if isinstance(stream, nnx.Rngs) else stream
+            key = stream() if isinstance(stream, nnx.RngStream) else stream
         return self.config.apply(parameters, x, specs, hidden_mask, key)
 
 
@@ -108,18 +171,29 @@ class Linear(_Group):
         in_features: the contracted size, or a tuple such as `(heads, head_dim)`.
         out_features: the output's size, or a tuple likewise.
         rngs: its `params` stream draws the parameters.
+        kernel_metadata: for the kernel's `nnx.Param`.
+        bias_metadata: likewise.
         **options: `specs`, `use_bias`, `param_dtype`, `kernel_init`, `bias_init`, and the
             keywords of `shardmap.gemm`. docs/layers.md lists them.
     """
 
     def __init__(
-        self, in_features: Features, out_features: Features, *, rngs: nnx.Rngs, **options: Any
+        self,
+        in_features: Features,
+        out_features: Features,
+        *,
+        rngs: nnx.Rngs,
+        kernel_metadata: Metadata = None,
+        bias_metadata: Metadata = None,
+        **options: Any,
     ) -> None:
         self.in_features = sizes("in_features", in_features)
         self.out_features = sizes("out_features", out_features)
-        self.config = configure(GemmConfig, "Linear", options)
-        parameters = self.config.parameters(self.in_features, self.out_features)
-        super().__init__(parameters, self.config.mesh, rngs)
+        config = configure(GemmConfig, "Linear", options)
+        self.config = config.without_initializers()
+        parameters = config.parameters(self.in_features, self.out_features)
+        metadata = {"kernel": kernel_metadata, "bias": bias_metadata}
+        super().__init__(parameters, config.mesh, rngs, metadata)
 
     @property
     def specs(self) -> GemmSpecs | None:
@@ -142,8 +216,9 @@ class Moe(_Group):
         num_experts: E.
         k: how many experts a token has.
         rngs: its `params` stream draws the parameters.
+        kernel_metadata: for the `nnx.Param` of each of the experts' weights, or by its name.
         **options: `specs`, and the keywords of `shardmap.route` and `shardmap.moe`, among others.
-            docs/experts.md lists them.
+            docs/layers.md lists them.
     """
 
     def __init__(
@@ -154,14 +229,17 @@ class Moe(_Group):
         k: int,
         *,
         rngs: nnx.Rngs,
+        kernel_metadata: Metadata = None,
         **options: Any,
     ) -> None:
         self.in_features, self.hidden_features = in_features, hidden_features
         self.num_experts = num_experts
-        self.config = config = configure(MoeConfig, "Moe", options | {"k": k})
+        config = configure(MoeConfig, "Moe", options | {"k": k})
+        self.config = config.without_initializers()
         self.gate = _Group(config.router_parameters(in_features, num_experts), config.mesh, rngs)
         parameters = config.parameters(in_features, hidden_features, num_experts)
-        super().__init__(parameters, config.mesh, rngs)
+        metadata = _by_name("kernel_metadata", kernel_metadata, (*config.wi_names, "wo"))
+        super().__init__(parameters, config.mesh, rngs, metadata)
         self.shared_experts = nnx.data(
             Mlp(in_features, config.shared_features, rngs=rngs, **config.shared_options)
             if config.shared_features

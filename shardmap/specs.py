@@ -2,8 +2,9 @@
 
 import dataclasses
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
+from jax.sharding import AbstractMesh, Mesh, get_abstract_mesh
 from jax.sharding import PartitionSpec as P
 
 type AxisNames = str | Sequence[str] | None
@@ -35,8 +36,39 @@ def make_spec(entries: Iterable[Sequence[str]]) -> P:
     )
 
 
+class _Specs:
+    """What all specs share. `str` leaves out the axes of size 1 in the context's mesh."""
+
+    def __post_init__(self) -> None:
+        for name, spec in vars(self).items():
+            if not isinstance(spec, P):
+                raise SpecError(
+                    f"specs.{name} is {spec!r}, not a PartitionSpec. Write it as P(...), or P() "
+                    "for an array that is whole on every device."
+                )
+
+    def on(self, mesh: Mesh | AbstractMesh | Mapping[str, int]) -> Self:
+        """The same layouts on `mesh`, without its axes of size 1. MaxText's mesh has many."""
+        sizes = mesh if isinstance(mesh, Mapping) else mesh.shape
+
+        def entry(axes: Any) -> Any:
+            if axes is P.UNCONSTRAINED:
+                return axes
+            return make_spec([[axis for axis in _axes(axes) if sizes.get(axis) != 1]])[0]
+
+        return type(self)(
+            **{
+                name: spec.update(partitions=tuple(map(entry, spec.partitions)))
+                for name, spec in vars(self).items()
+            }
+        )
+
+    def __str__(self) -> str:
+        return repr(self.on(get_abstract_mesh()))
+
+
 @dataclasses.dataclass(frozen=True)
-class MlpSpecs:
+class MlpSpecs(_Specs):
     """The layouts of an MLP. D is the model width and F the hidden width.
 
     A spec that is shorter than its array's rank is padded with None.
@@ -52,9 +84,6 @@ class MlpSpecs:
     wi: P
     wo: P
     hidden: P
-
-    def __post_init__(self) -> None:
-        _check_fields(self)
 
     @classmethod
     def from_axes(
@@ -121,7 +150,7 @@ class MlpSpecs:
 
 
 @dataclasses.dataclass(frozen=True)
-class GemmSpecs:
+class GemmSpecs(_Specs):
     """The layouts of `x @ w`. A spec that is shorter than its array's rank is padded with None.
 
     Attributes:
@@ -133,9 +162,6 @@ class GemmSpecs:
     x: P
     w: P
     out: P
-
-    def __post_init__(self) -> None:
-        _check_fields(self)
 
     @classmethod
     def from_axes(
@@ -193,7 +219,7 @@ class GemmSpecs:
 
 
 @dataclasses.dataclass(frozen=True)
-class MoeSpecs:
+class MoeSpecs(_Specs):
     """The layouts of a mixture of E experts. A spec that is too short is padded with None.
 
     Attributes:
@@ -209,9 +235,6 @@ class MoeSpecs:
     wi: P
     wo: P
     hidden: P
-
-    def __post_init__(self) -> None:
-        _check_fields(self)
 
     @classmethod
     def from_axes(
@@ -299,15 +322,6 @@ def _resolve(rules: Rules | None, *arrays: LogicalNames) -> list[list[tuple[str,
         )
     specs = (logical_to_mesh_axes(tuple(names), parsed) or P() for names in arrays)
     return [[_axes(entry) for entry in spec] for spec in specs]
-
-
-def _check_fields(specs: AnySpecs) -> None:
-    for name, spec in vars(specs).items():
-        if not isinstance(spec, P):
-            raise SpecError(
-                f"specs.{name} is {spec!r}, not a PartitionSpec. Write it as P(...), or P() for "
-                "an array that is whole on every device."
-            )
 
 
 @dataclasses.dataclass(frozen=True)

@@ -3,8 +3,9 @@
 import dataclasses
 import functools
 import math
+import warnings
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
@@ -14,7 +15,7 @@ from jax.typing import DTypeLike
 from ..comm import meshes
 from ..fsdp_gemm import gemm
 from ..fused_mlp import mlp
-from ..kernels.activations import Activation, ActivationLike
+from ..kernels.activations import Activation, ActivationLike, hashable
 from ..ops.mlp_arrays import MlpArrays
 from ..ops.options import Options
 from ..sharding.layouts import Layout, entry_axes, flat, only, without
@@ -25,12 +26,13 @@ from .norm import rms_norm
 type Features = int | Sequence[int]
 type Parameters = Mapping[str, Mapping[str, Array]]  # By submodule, then by name.
 
-NORM = "mlp_layer_norm"  # MaxText's name.
+# MaxText's names.
+NORM, SCALE, LORA_A, LORA_B = "mlp_layer_norm", "kernel_scale", "kernel_lora_a", "kernel_lora_b"
 LECUN_NORMAL: Initializer = jax.nn.initializers.lecun_normal()
 ZEROS: Initializer = jax.nn.initializers.zeros
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
+@dataclasses.dataclass(frozen=True, kw_only=True, repr=False)
 class LayerConfig(Options):
     """The options that every layer has, beside those that it passes to its function."""
 
@@ -39,6 +41,19 @@ class LayerConfig(Options):
     kernel_init: Initializer = LECUN_NORMAL
     bias_init: Initializer = ZEROS
     mesh: meshes.AnyMesh | None = None
+
+    def without_initializers(self) -> Self:
+        """What a layer keeps. Two layers with initialisers of their own then have one structure."""
+        return dataclasses.replace(self, kernel_init=None, bias_init=None)  # type: ignore[arg-type]
+
+    def __repr__(self) -> str:
+        """Only the options that were given."""
+        given = (
+            f"{field.name}={value!r}"
+            for field in dataclasses.fields(self)
+            if (value := getattr(self, field.name)) is not None and value != field.default
+        )
+        return f"{type(self).__name__}({', '.join(given)})"
 
     def _call_options(self) -> dict[str, Any]:
         return vars(Options.among(vars(self))) | {"mesh": self.mesh}
@@ -65,12 +80,12 @@ class LayerConfig(Options):
         return found
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
+@dataclasses.dataclass(frozen=True, kw_only=True, repr=False)
 class MlpConfig(LayerConfig):
     specs: MlpSpecs | None = None
     activation: ActivationLike = "silu"
     gated: bool = True
-    fused: bool = True
+    fused: bool | None = None
     use_pre_norm: bool = False
     epsilon: float = 1e-6
     dropout_rate: float = 0.0
@@ -82,12 +97,18 @@ class MlpConfig(LayerConfig):
         Activation.parse(self.activation, gated=self.gated)
         # Flax hashes a layer's options, and configs read from YAML hold lists.
         object.__setattr__(self, "dropout_broadcast_dims", tuple(self.dropout_broadcast_dims))
-        if isinstance(self.activation, list):
-            object.__setattr__(self, "activation", tuple(self.activation))
+        object.__setattr__(self, "activation", hashable(self.activation))
+        if self.fused is None:
+            fused = not self.gated or fused_in(self.specs, meshes.find_mesh(self.mesh))
+            object.__setattr__(self, "fused", fused)
 
     @property
     def wi_names(self) -> tuple[str, ...]:
         return ("wi_0", "wi_1") if self.gated and not self.fused else ("wi",)
+
+    @property
+    def projections(self) -> tuple[str, ...]:
+        return (*self.wi_names, "wo")
 
     def parameters(self, d: int, f: int) -> dict[str, dict[str, Parameter]]:
         (d,), (f,) = sizes("in_features", [d]), sizes("hidden_features", [f])
@@ -128,7 +149,8 @@ class MlpConfig(LayerConfig):
                 kept = draw_sharded(
                     self._keep_mask((*x.shape[:-1], len(wo)), plan.hidden), dropout_key, mesh
                 )
-                hidden_mask = kept if hidden_mask is None else kept * hidden_mask
+                mask = arrays.mask
+                hidden_mask = kept if mask is None else kept.astype(mask.dtype) * mask
                 # The mask stays boolean, one byte a value, and 1 / keep is applied to the output.
                 bo = None if bo is None else bo * keep
         y = mlp(
@@ -159,7 +181,7 @@ class MlpConfig(LayerConfig):
         )
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
+@dataclasses.dataclass(frozen=True, kw_only=True, repr=False)
 class GemmConfig(LayerConfig):
     specs: GemmSpecs | None = None
 
@@ -184,6 +206,20 @@ class GemmConfig(LayerConfig):
             contract=contract,
             **self._call_options(),
         )
+
+
+def fused_in(specs: MlpSpecs | None, mesh: meshes.AnyMesh) -> bool:
+    """Whether a gated MLP's `specs.wi` is for `[D, 2, F]`, and not for a pair of `[D, F]`."""
+    if not isinstance(specs, MlpSpecs) or len(specs.wi) != 2:
+        return True
+    if specs.on(mesh).wi.partitions[1] is not None:
+        return False
+    warnings.warn(
+        f"specs.wi={specs.wi} fits both a pair of [D, F] and, padded, one [D, 2, F], which is "
+        "taken. Pass fused=False or fused=True, so that the parameters are the same on any mesh.",
+        stacklevel=2,
+    )
+    return True
 
 
 def sizes(name: str, features: Any) -> tuple[int, ...]:

@@ -2,8 +2,8 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable
-from typing import Any
+import inspect
+from collections.abc import Callable, Hashable
 
 import jax
 import jax.numpy as jnp
@@ -16,7 +16,7 @@ from ..comm import meshes
 from ..sharding.layouts import Layout, only
 from ..specs import make_spec
 
-type Initializer = Callable[[Array, tuple[int, ...], Any], Array]
+type Initializer = Callable[..., Array]  # Of a key, a shape and a type.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,11 +41,31 @@ class Parameter:
     def __call__(self, key: Array) -> Array:
         def one(key: Array) -> Array:
             keys = jax.random.split(key, self.copies) if self.copies > 1 else [key]
-            copies = [self.init(k, self.drawn, self.dtype) for k in keys]
+            copies = [self._initialize(k) for k in keys]
             return jnp.stack(copies, -2) if self.copies > 1 else copies[0]
 
         drawn = jax.vmap(one)(jax.random.split(key, self.shape[0])) if self.experts else one(key)
         return drawn.reshape(self.shape)
+
+    def _initialize(self, key: Array) -> Array:
+        """Drawn in f32 and then cast, since a draw in 16 bits has few values, and a bias."""
+        narrow = jnp.dtype(self.dtype).itemsize < 4
+        axes = (0, 1) if _needs_axes(self.init) else ()
+        value = self.init(key, self.drawn, jnp.float32 if narrow else self.dtype, *axes)
+        if hasattr(value, "unbox") or hasattr(value, "metadata"):
+            raise TypeError(
+                "An initialiser is wrapped, as by with_partitioning, but this layer's layouts come "
+                "from its specs. Pass the bare initialiser, and the axes as specs=: from_rules "
+                "takes logical names. In NNX, other metadata goes in kernel_metadata=."
+            )
+        return jnp.asarray(value).astype(self.dtype) if narrow else value
+
+
+def _needs_axes(init: Initializer) -> bool:
+    """Whether it is MaxText's kind, `(key, shape, dtype, in_axis, out_axis)`."""
+    found = inspect.signature(init).parameters
+    last = list(found.values())[3:5]
+    return [p.name for p in last if p.default is p.empty] == ["in_axis", "out_axis"]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -61,7 +81,8 @@ class KeepMask:
 
 
 def draw_sharded(draw: Parameter | KeepMask, key: Array, mesh: meshes.AnyMesh | None) -> Array:
-    return _program(draw, meshes.find_mesh(mesh))(key)
+    is_hashable = isinstance(getattr(draw, "init", None), Hashable)
+    return (_program if is_hashable else _program.__wrapped__)(draw, meshes.find_mesh(mesh))(key)
 
 
 @functools.lru_cache(maxsize=256)

@@ -12,7 +12,7 @@ from jax.typing import DTypeLike
 
 from ..expert_mlp import MoeStats, moe
 from ..fsdp_gemm import gemm
-from ..kernels.activations import Activation, ActivationLike
+from ..kernels.activations import Activation, ActivationLike, hashable
 from ..ops.options import Transport
 from ..router import Score, load_balance_loss, route
 from ..specs import GemmSpecs, MlpSpecs, MoeSpecs, SpecError
@@ -20,13 +20,13 @@ from .config import ZEROS, LayerConfig, sizes
 from .draws import Parameter
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
+@dataclasses.dataclass(frozen=True, kw_only=True, repr=False)
 class MoeConfig(LayerConfig):
     k: int
     specs: MoeSpecs | None = None
     activation: ActivationLike = "silu"
     gated: bool = True
-    fused: bool = False
+    fused: bool | None = None
     shared_features: int = 0
     score: Score = "softmax"
     renormalize: bool = True
@@ -43,8 +43,9 @@ class MoeConfig(LayerConfig):
         Activation.parse(self.activation, gated=self.gated)
         if self.shared_features:
             sizes("shared_features", [self.shared_features])
-        if isinstance(self.activation, list):
-            object.__setattr__(self, "activation", tuple(self.activation))
+        object.__setattr__(self, "activation", hashable(self.activation))
+        if self.fused is None:
+            object.__setattr__(self, "fused", experts_fused_in(self.specs))
 
     @property
     def wi_names(self) -> tuple[str, ...]:
@@ -59,7 +60,7 @@ class MoeConfig(LayerConfig):
         return found
 
     def parameters(self, d: int, f: int, e: int) -> dict[str, Parameter]:
-        (f,), copies = sizes("hidden_features", [f]), 1 + (self.gated and self.fused)
+        (f,), copies = sizes("hidden_features", [f]), 2 if self.gated and self.fused else 1
         wi = self._layout(self.specs, MoeSpecs, "wi", (e, d, 2, f) if copies == 2 else (e, d, f))
         wo = self._layout(self.specs, MoeSpecs, "wo", (e, f, d))
         if copies == 2:
@@ -76,7 +77,8 @@ class MoeConfig(LayerConfig):
 
     def shared_specs(self, specs: MoeSpecs | None, ndim: int) -> MlpSpecs | None:
         specs = specs or self.specs
-        return specs and specs.dense(max(ndim, len(specs.x)), fused=self.gated and self.fused)
+        fused = self.gated and bool(self.fused)
+        return specs.dense(max(ndim, len(specs.x)), fused=fused) if specs else None
 
     @property
     def shared_options(self) -> dict[str, Any]:
@@ -127,7 +129,8 @@ class MoeConfig(LayerConfig):
         """On XLA, since so narrow a product has nothing to gain from a kernel."""
         own = None
         if specs is not None:
-            *tokens, d = *specs.x.partitions, *[None] * (x.ndim - len(specs.x))
+            entries: list[Any] = [*specs.x.partitions, *[None] * (x.ndim - len(specs.x))]
+            *tokens, d = entries
             own = GemmSpecs(specs.x, jax.P(d), jax.P(*tokens))
         options = {"dtype": self.router_dtype, "precision": self.precision, "overlap": False}
         return gemm(x, kernel, own, mesh=self.mesh, backend="xla", **options)  # type: ignore[arg-type]
@@ -135,6 +138,11 @@ class MoeConfig(LayerConfig):
     def _route(self, logits: Array, bias: Array | None) -> tuple[Array, Array]:
         names = "score", "renormalize", "groups", "top_groups", "scale"
         return route(logits, self.k, bias=bias, **{name: getattr(self, name) for name in names})
+
+
+def experts_fused_in(specs: MoeSpecs | None) -> bool:
+    """Whether `specs.wi` is for `[E, D, 2, F]`."""
+    return isinstance(specs, MoeSpecs) and len(specs.wi) == 4
 
 
 def side_by_side(specs: Any, stacked: Any) -> Any:

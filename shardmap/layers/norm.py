@@ -22,4 +22,5 @@ def rms_norm(x: Array, scale: Array, epsilon: float, layout: Layout, mesh: meshe
         )
     wide = x.astype(jnp.float32)
     factor = lax.rsqrt(jnp.mean(wide * wide, axis=-1, keepdims=True) + epsilon)
-    return (wide * factor * lax.expand_dims(scale, range(x.ndim - 1))).astype(x.dtype)
+    scale = lax.expand_dims(scale.astype(jnp.float32), range(x.ndim - 1))
+    return (wide * factor * scale).astype(x.dtype)
