@@ -4,7 +4,15 @@ import dataclasses
 import re
 from typing import Any, NamedTuple
 
-from .hf_layouts import FAMILIES, StoredMlp, expect_tensor, in_layer_order
+from .hf_layouts import (
+    FAMILIES,
+    StoredMlp,
+    expect_no_more,
+    expect_plain_settings,
+    expect_tensor,
+    in_layer_order,
+    scales_of,
+)
 from .hub import CheckpointError, Model, text_config
 
 
@@ -50,6 +58,12 @@ class StoredMoe:
         inside = "" if self.stacked else f"experts.{expert}."
         return f"{self.prefix}.{inside}{MOE_FAMILIES[self.family].modules[part]}.weight"
 
+    def weights(self, experts: int) -> list[str]:
+        return [self.name(expert, part) for expert in range(experts) for part in range(3)]
+
+    def scales(self, model: Model, experts: int) -> list[str]:
+        return [] if self.stacked else scales_of(model, self.weights(experts))
+
     def shared(self, model: Model) -> StoredMlp | None:
         found = StoredMlp(f"{self.prefix}.shared_experts", "llama")
         there = self.selection_bias and any(name in model.tensors for name in found.names())
@@ -57,27 +71,31 @@ class StoredMoe:
 
     def sizes(self, model: Model) -> tuple[int, int, int]:
         """E, D and F, after checking that every tensor agrees on them and none is left over."""
-        router, down = (tuple(model.tensor(n).get_shape()) for n in (self.router, self.name(0, 2)))
+        expect_plain_settings(model)
+        router = tuple(model.tensor(self.router).get_shape())
+        down = tuple(model.any_tensor(self.name(0, 2)).get_shape())
         if len(router) != 2 or not down or 0 in router + down:
             raise CheckpointError(
                 f"Tensor {self.router!r} has shape {router} and {self.name(0, 2)!r} has {down}, "
                 "not [E, D] and [D, F]."
             )
         (e, d), f = router, down[-1]
-        shapes = (
-            [(e, 2 * f, d), (e, 2 * f, d), (e, d, f)] if self.stacked else [(f, d), (f, d), (d, f)]
-        )
+        shapes: list[tuple[int, ...]] = [(f, d), (f, d), (d, f)]
+        if self.stacked:
+            shapes = [(e, 2 * f, d), (e, 2 * f, d), (e, d, f)]
         wanted = {self.name(i, part): shapes[part] for i in range(e) for part in range(3)}
         wanted |= {self.selection_bias: (e,)} if self.selection_bias else {}
         for name, shape in wanted.items():
             expect_tensor(model, name, shape)
-        known = {self.router, *wanted, *(shared.names() if (shared := self.shared(model)) else ())}
-        for name in model.tensors:
-            if name.startswith(f"{self.prefix}.") and name not in known:
+        known = {self.router, *wanted, *(scales := self.scales(model, e))}
+        if shared := self.shared(model):
+            known |= {*shared.names(), *scales_of(model, shared.names())}
+            if bool(scales) != bool(scales_of(model, shared.names())):
                 raise CheckpointError(
-                    f"Tensor {name!r} has no place in a {self.family} layer, and would be ignored. "
-                    f"The families that can be read are {', '.join(MOE_FAMILIES)}."
+                    f"Of {shared.prefix} and the other experts, only one is in fp8. A layer "
+                    "stores both alike: read the tensors with linear()."
                 )
+        expect_no_more(model, self.prefix, known, f"a {self.family} layer")
         return e, d, f
 
     def routing(self, model: Model) -> dict[str, Any]:

@@ -12,7 +12,7 @@ from helpers import BACKENDS, TP, make_mesh, normal
 from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 from models import FAMILIES, D, F, weights, write_model
-from safetensors.numpy import load_file
+from stored import assert_same_bits, tensors_in
 
 import shardmap
 from shardmap import GemmSpecs, MlpSpecs
@@ -30,17 +30,6 @@ from shardmap.checkpoints import (
 )
 
 CONFIG = {"hidden_act": "relu"}
-
-
-def assert_same_bits(got, want):
-    def bits(array):
-        return np.asarray(array).dtype, np.shape(array), np.asarray(array).tobytes()
-
-    assert jax.tree.map(bits, got) == jax.tree.map(bits, want)
-
-
-def tensors_in(folder):
-    return {name: t for file in folder.glob("*.safetensors") for name, t in load_file(file).items()}
 
 
 def layer_on(mesh, specs=TP, seed=0, **options):
@@ -291,8 +280,13 @@ def test_bad_arguments(tmp_path, call, message):
 
 def test_the_hub_is_asked_once_for_each_file(tmp_path, monkeypatch):
     folder, asked = write_model(tmp_path, sharded=True), []
-    monkeypatch.setattr(hub, "_download", lambda _, name: asked.append(name) or folder / name)
+
+    def download(_, name):
+        asked.append(name)
+        return folder / name if (folder / name).exists() else None
+
+    monkeypatch.setattr(hub, "_download", download)
     checkpoint = HfCheckpoint("someone/model")
     for layer in range(2):
         checkpoint.mlp(f"model.layers.{layer}.mlp")
-    assert sorted(asked) == sorted(file.name for file in folder.iterdir())
+    assert sorted(asked) == sorted(["model.safetensors", *(file.name for file in folder.iterdir())])
