@@ -1,0 +1,79 @@
+"""MaxText's own training loop, patched and stock, from the same seed."""
+
+import shutil
+import subprocess
+import sys
+
+import pytest
+from maxtext_runs import LLAMA, MIXTRAL, train
+
+import shardmap
+
+pytestmark = pytest.mark.maxtext
+
+DEEPSEEK = {
+    "model_name": "deepseek3-tiny",
+    "base_moe_mlp_dim": 32,
+    "first_num_dense_layers": 1,
+    "megablox": False,
+    "routed_bias_update_rate": 0.01,
+    "load_balance_loss_weight": 0.01,
+}
+
+
+def train_patched(kinds, **settings):
+    with shardmap.maxtext.patch(strict=True) as patched:
+        run = train(**settings)
+    assert {block.name.partition("(")[0] for block in patched.blocks} == kinds
+    assert "shardmap.m" in run.step.as_text()
+    return run
+
+
+def assert_same_losses(got, want, name="loss"):
+    assert got.series(name) == pytest.approx(want.series(name), abs=1e-5, rel=0)
+    assert want.series(name)[3] < want.series(name)[0] - 0.01  # It learns, so gradients count.
+
+
+@pytest.mark.parametrize(
+    ("kind", "settings"),
+    [
+        ("MlpBlock", LLAMA | {"ici_fsdp_parallelism": 2, "ici_tensor_sequence_parallelism": 4}),
+        ("RoutedMoE", MIXTRAL | {"ici_expert_parallelism": 4, "sparse_matmul": False}),
+    ],
+    ids=["llama", "mixtral"],
+)
+def test_losses_agree_and_checkpoints_restore_both_ways(tmp_path, kind, settings):
+    def saving_in(name):
+        saving = {"enable_checkpointing": True, "async_checkpointing": False}
+        return (
+            settings | saving | {"checkpoint_period": 1, "base_output_directory": tmp_path / name}
+        )
+
+    stock, patched = train(**saving_in("stock")), train_patched({kind}, **saving_in("patched"))
+    assert "shardmap.m" not in stock.step.as_text()
+    assert_same_losses(patched, stock)
+    assert 0 < shardmap.audit(patched.step).bytes <= shardmap.audit(stock.step).bytes
+
+    for step in tmp_path.glob("*/test/checkpoints/[23]"):
+        shutil.rmtree(step)
+    rest = {step: stock.series()[step] for step in (2, 3)}
+    for resumed in train(**saving_in("patched")), train_patched({kind}, **saving_in("stock")):
+        assert resumed.series() == pytest.approx(rest, abs=1e-5, rel=0)
+
+
+def test_deepseek_unscanned_on_the_sparse_path():
+    """There, the load-balance loss that MaxText reports is one device's. Its gradient is right."""
+    settings = DEEPSEEK | {"scan_layers": False, "ici_tensor_parallelism": 2}
+    patched = train_patched({"MlpBlock", "RoutedMoE"}, **settings)
+    assert_same_losses(patched, train(**settings), "lm_loss")
+
+
+def test_the_command_runs_a_module_patched(tmp_path):
+    (tmp_path / "trainer.py").write_text(
+        "import sys\nfrom maxtext.layers.linears import MlpBlock\n"
+        "print(__name__, sys.argv[1:], MlpBlock.__call__.__code__.co_filename)"
+    )
+    command = [sys.executable, "-m", "shardmap.maxtext", "trainer", "steps=1"]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=True)
+    assert f"__main__ ['steps=1'] {shardmap.maxtext.patching.__file__}" in done.stdout
+    assert "nothing ran on shardmap" in done.stderr
