@@ -67,6 +67,11 @@ class Quantized:
     def with_values(self, qvalue: Array) -> "Quantized":
         return dataclasses.replace(self, qvalue=qvalue)
 
+    @property
+    def mT(self) -> "Quantized":
+        *lead, rows, columns = self.blocks
+        return Quantized(self.qvalue.mT, self.scale.mT, (*lead, columns, rows))
+
     def part(self, index: int) -> "Quantized":
         """The gate or the up of `[..., 2, F]`."""
         scale = self.scale[..., min(index, self.scale.shape[-2] - 1), :]
@@ -94,6 +99,10 @@ class Quantized:
             )
         shape = math.prod(self.shape[:split]), math.prod(self.shape[split:])
         return Quantized(self.qvalue.reshape(shape), scale.reshape(sides), tuple(joined))
+
+
+def is_quantized(x: object) -> bool:
+    return isinstance(x, Quantized)
 
 
 def scale_shape(shape: Sequence[int], blocks: Blocks) -> tuple[int, ...]:

@@ -281,14 +281,8 @@ class Problem:
     def scaled(self, a: Quantized, b: Sequence[Quantized]) -> "Problem":
         """With these matrices as operands. Any two that have blocks along K must have the same."""
         spec, (m, _, n), lead = self.spec, self.sizes, self.b[0].shape[: self.by_rows]
-
-        def k_first(x: Quantized, is_first: bool) -> tuple[Array, tuple[int, ...]]:
-            *rest, rows, columns = x.blocks
-            if is_first:
-                return x.scale, x.blocks
-            return x.scale.swapaxes(-1, -2), (*rest, columns, rows)
-
-        scales = [k_first(a, spec.transpose_a), *(k_first(x, not spec.transpose_b) for x in b)]
+        k_first = a if spec.transpose_a else a.mT, *(x.mT if spec.transpose_b else x for x in b)
+        scales = [(x.scale, x.blocks) for x in k_first]
         count, tile_size = max((scale.shape[-2], blocks[-2]) for scale, blocks in scales)
         shapes = [(count, m), *[(*lead, count, n)] * len(b)]
         a_scale, *b_scales = (

@@ -156,7 +156,8 @@ def forward(
             [routing.asked, routing.taken]
         )
 
-    home, preacts = schedule.run(_tokens_of(local), (), send, multiply, bring_home)
+    preacts: Preacts = ()
+    home, preacts = schedule.run(_tokens_of(local), preacts, send, multiply, bring_home)
     ys, counts = zip(*home, strict=True)
     stats = None
     if call.options.with_stats:
@@ -208,8 +209,8 @@ def backward(
         x = _gather_tokens(call, schedule, chunk, "x", inputs[0].x)
         dbo, dweights = None, jnp.zeros_like(weights)
         if bo is not None:
-            shares = functools.partial(_bias_shares, call, routing, ids, experts=len(bo))
-            shares, pull_back = jax.vjp(shares, weights)
+            share = functools.partial(_bias_shares, call, routing, ids, experts=len(bo))
+            shares, pull_back = jax.vjp(share, weights)
             dbo, (dweights,) = _dot(call, shares.T, dy), pull_back(_dot(call, dy, bo.T))
         sorted_rows = (
             routing.dispatch("dy", dy),

@@ -65,7 +65,7 @@ def grouped_gemm(
         )
     options = Options(dtype=dtype, precision=precision, backend=backend, interpret=interpret)
     options = options.resolved(jax.dtypes.canonicalize_dtype(x.dtype))
-    placed = meshes.place(arrays, (jax.P(),) * 3, mesh)  # type: ignore[arg-type]
+    placed = meshes.place(arrays, (jax.P(),) * 3, mesh)
     y: Array = _grouped_gemm(mesh, dispatcher_for(mesh, options), jnp.dtype(options.dtype), *placed)
     return y
 

@@ -40,7 +40,7 @@ def call_mlp(**changes):
         ({"hidden": P(("dp", "tp"))}, r"specs.hidden=.*all-to-all.*put the tensor axes on F"),
         ({"wi": P("tp")}, r"specs.wi=.*splits D over \('tp',\).*Put it on the F"),
         ({"wo": P(None, "tp")}, r"specs.wo=.*splits D"),
-        ({"x": P("dp", ununreduced={"tp"})}, r"specs.x=.*unreduced.*Remove"),
+        ({"x": P("dp", unreduced={"tp"})}, r"specs.x=.*unreduced.*Remove"),
         ({"wo": P("tp", unreduced={"dp"})}, r"specs.wo=.*reduced.*Remove"),
         ({"x": P("dp", P.UNCONSTRAINED)}, r"specs.x=.*unconstrained.*State its axes"),
     ],

@@ -85,7 +85,8 @@ class TileScheduler:
 
     def tile(self, turn: Array) -> Tile:
         index, tiles, groups = self._first() + turn * self.resident, self.tiles, self.groups_gmem
-        group, first_k, k_steps = None, 0, jnp.int32(pl.cdiv(self.problem.sizes.k, tiles.k))
+        first_k: Any = 0
+        group, k_steps = None, jnp.int32(pl.cdiv(self.problem.sizes.k, tiles.k))
         if groups and self.problem.by_contraction:
             each = self.grid[0] * self.grid[1]
             group, index = _div(index, each), _rem(index, each)

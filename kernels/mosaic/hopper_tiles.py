@@ -144,7 +144,9 @@ def candidates(problem: Problem, cores: int) -> list[GpuTiles]:
     width = (128 if pingpong and height == 128 else 256) // parts
     if promotes(problem):
         # One consumer's promotion runs beside the other's products, so they share a tile.
-        width, pingpong = 128, height == 64
+        # Two sums and a product, each 128 wide, leave no registers for anything else.
+        crowded = problem.spec.tile_size or problem.bias or problem.aux_inputs or problem.groups
+        width, pingpong = 128 // parts if crowded else 128, height == 64
     rows, sharing = pl.cdiv(m, height), pl.cdiv(together, height)
     rows *= problem.groups.number if problem.groups and problem.by_contraction else 1
     # Wide tiles reuse operands best. Narrow them while half the tile or the chip would idle.

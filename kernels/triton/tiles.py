@@ -91,6 +91,7 @@ def candidates(problem: Problem, device: Device, cores: int) -> list[TritonTiles
     is_16_bit = problem.dtype.itemsize == 2
     # The epilogue holds a whole tile of each array that it reads, which leaves fewer registers.
     read = problem.bytes_per_element(problem.aux_inputs)
+    read *= 1 + problem.is_scaled  # Scales and maxima take as many again.
     columns = 64 if read > 4 else 256 if is_16_bit and not read and (device.sm or 0) >= 90 else 128
     depth = _shrink(128 // problem.dtype.itemsize, k)
     if problem.is_scaled:

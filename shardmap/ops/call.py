@@ -17,7 +17,7 @@ from ..comm.recording import record
 from ..kernels import tuning_file
 from ..kernels.activations import Activation, ActivationLike
 from ..kernels.dispatch import Dispatcher
-from ..kernels.quantized import INT8, Quantized
+from ..kernels.quantized import INT8, Quantized, is_quantized
 from ..kernels.spec import FLOATS, Problem
 from ..sharding.layouts import MeshSizes, whole_where_indivisible
 from ..sharding.planner import OperandPlan
@@ -205,7 +205,7 @@ def frozen_among(primals: Any, *names: str) -> dict[str, tuple[()]]:
     """
 
     def is_frozen(value: Any) -> bool:
-        parts = jax.tree.leaves(value, is_leaf=lambda x: isinstance(x, Quantized))
+        parts = jax.tree.leaves(value, is_leaf=is_quantized)
         return not any(not isinstance(x, Quantized) and x.perturbed for x in parts)
 
     return {name: () for name in names if is_frozen(getattr(primals, name))}

@@ -18,8 +18,8 @@ from ..kernels.spec import Output, Problem, Reduction
 from ..kernels.varying import vary, varying_axes
 from .recipes import Kind, Quant
 
-_KINDS: dict[str, Kind] = {"hidden": "y", "preact": "y", "y": "y", "dpreact": "dx", "dhidden": "dx"}
-_KINDS |= {"dx": "dx", "dw": "dw", "dwi": "dw", "dwo": "dw"}
+KINDS: dict[str, Kind] = {"hidden": "y", "preact": "y", "y": "y", "dpreact": "dx", "dhidden": "dx"}
+KINDS |= {"dx": "dx", "dw": "dw", "dwi": "dw", "dwo": "dw"}
 # For each fused matmul, the products that read its outputs.
 _READERS: dict[str, tuple[tuple[str, Kind], ...]] = {
     "hidden": (("hidden", "y"),),
@@ -72,10 +72,10 @@ class Rounding:
 
     def problem(self, name: str, problem: Problem, used: UsedRows | None = None) -> Problem:
         """With operands as the recipe has them, and asking for the maxima that later ones need."""
-        kind, spec = _KINDS[name], problem.spec
+        kind, spec = KINDS[name], problem.spec
         if not (types := self.quant.operand_types(kind)):
-            a, *b = (plain(x, self.dtype) for x in (problem.a, *problem.b))
-            return dataclasses.replace(problem, a=a, b=tuple(b))
+            b = tuple(plain(x, self.dtype) for x in problem.b)
+            return dataclasses.replace(problem, a=plain(problem.a), b=b)
         a = self.activation(problem.a, types[0], int(not spec.transpose_a), used)
         if kind == "dw":
             return problem.scaled(a, [self.activation(problem.b[0], types[1], 0, used)])

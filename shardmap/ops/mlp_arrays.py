@@ -115,7 +115,7 @@ def one_or_pair(name: str, value: Any, parse: Callable[[str, Any], Any] = as_flo
         " scaled by ".join(f"{x.dtype}{list(x.shape)}" for x in jax.tree.leaves(part))
         for part in (gate, up)
     ]
-    if forms[0] != forms[1] or jax.tree.structure(gate) != jax.tree.structure(up):
+    if forms[0] != forms[1] or getattr(gate, "block", ()) != getattr(up, "block", ()):
         raise ValueError(
             f"{name} pairs a gate of {forms[0]} with an up of {forms[1]}. Give both one shape and "
             "one type."

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from ..comm.collectives import reshard
-from ..kernels.quantized import Quantized
+from ..kernels.quantized import is_quantized
 from ..sharding.resharding import Resharding
 from .mlp_schedule import MlpCall, MlpSchedule
 
@@ -65,9 +65,7 @@ def around_token_ring[S](
         # While one block of rows is summed, a stretch of D at a time, the next is gathered.
         def term(inner: Any, step: int) -> Array:
             pick = functools.partial(ring.on(d).pick, step=step)
-            return finish(
-                inner, jax.tree.map(pick, weight, is_leaf=lambda w: isinstance(w, Quantized))
-            )
+            return finish(inner, jax.tree.map(pick, weight, is_leaf=is_quantized))
 
         blocks = list(zip(*(jnp.split(x, schedule.blocks) for x in tokens.values()), strict=True))
         held, totals = gather(plan.gather, blocks[0]), []

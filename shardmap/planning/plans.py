@@ -328,8 +328,13 @@ def _any_shapes(specs: AnySpecs, size: int, contract: int) -> list[Any]:
         return [(size,) * max(len(specs.x), len(specs.hidden), 2), wi, (size, size), *[None] * 4]
     if isinstance(specs, MoeSpecs):
         x, wo = (size,) * max(len(specs.x), 2), (size,) * 3
-        wi = (size, size, 2, size) if len(specs.wi) > 3 else wo
-        return [x, wi, wo, (*x[:-1], 1), *[None] * 3]
+        return [
+            x,
+            (size, size, 2, size) if len(specs.wi) > 3 else wo,
+            wo,
+            (*x[:-1], 1),
+            *[None] * 3,
+        ]
     features = max(len(specs.w) - contract, 1)
     tokens = max(len(specs.x) - contract, len(specs.out) - features, 1)
     return [(size,) * (tokens + contract), (size,) * (contract + features), None, None]

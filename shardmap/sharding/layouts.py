@@ -107,7 +107,7 @@ def read_spec(name: str, spec: P, shape: Shape, mesh: MeshSizes, faults: list[st
     return tuple(layout)
 
 
-def whole_where_indivisible[S](specs: S, tokens: Shape, mesh: MeshSizes) -> S:
+def whole_where_indivisible[S](specs: S, tokens: tuple[int, ...], mesh: MeshSizes) -> S:
     """With no axes on a token dimension that those of `x`, or a GEMM's `out`, do not divide."""
 
     def indivisible(spec: P) -> list[int]:

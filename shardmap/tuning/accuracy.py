@@ -8,7 +8,14 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from .float64 import RECIPE_TOLERANCE, TOLERANCE
+
 _TILE = (16, 32)  # No kernel writes less at a time.
+
+
+def tile_tolerance(dtype: Any, quant: str | None) -> float:
+    """For a whole layer. In 8 bits, the worst of a million tiles is well over their mean error."""
+    return 2 * RECIPE_TOLERANCE[quant] if quant else TOLERANCE[jnp.dtype(dtype).name]
 
 
 @jax.jit

@@ -12,9 +12,10 @@ from ..fused_mlp import mlp
 from ..kernels.backend import Backend
 from ..kernels.dispatch import KERNELS, backend_type, describe
 from ..kernels.hardware import Device
+from ..kernels.xla import XlaBackend
 from ..progress import progress
 from ..tables import format_table, printable
-from .accuracy import spoil, worst_error
+from .accuracy import spoil, tile_tolerance, worst_error
 from .clocks import Clock, device_clock
 from .expert_workloads import ExpertShape, operations, training_step
 from .float64 import TOLERANCE
@@ -48,9 +49,10 @@ class Row(NamedTuple):
         ]
 
 
-def against_float64(workload: Matmul, inputs: Sequence[Any]) -> Callable[..., Result]:
+def against_float64(
+    workload: Matmul, inputs: Sequence[Any], dtype: jnp.dtype
+) -> Callable[..., Result]:
     """A test of a backend and its tiles, run as `mlp` would, on rows that cross every tile."""
-    dtype = inputs[0].dtype
     rows = slice(
         None, None, _ROW_STRIDE if workload.problem(dtype).sizes.m > _ALL_ROWS_UP_TO else 1
     )
@@ -59,7 +61,7 @@ def against_float64(workload: Matmul, inputs: Sequence[Any]) -> Callable[..., Re
     def test(backend: Backend, tiles: Any = None) -> Result:
         try:
             got = jax.jit(workload.on(backend, tiles, in_place=True))(*inputs)
-            error = float(worst_error(jax.tree.map(lambda x: x[rows], got), want()))
+            error = float(worst_error(jax.tree.map(lambda x: x[rows], got[: len(want())]), want()))
             spoil(got)
         except Exception as failure:  # A compiler may refuse a kernel in any way it likes.
             return Result(failure=first_line(failure))
@@ -75,13 +77,17 @@ def run(
     dtype: jnp.dtype,
     names: Sequence[str] | None,
     every_matmul: bool,
+    quant: str | None = None,
 ) -> bool:
     """Prints a table, and returns whether every kernel compiled and was right."""
     device, clock = Device.default(), device_clock()
     interpret, backends = device.platform == "cpu", {}
+    # Interpreted, every backend gets the taller blocks that a TPU's needs.
+    platform = "tpu" if interpret else device.platform
+    matmuls = functools.partial(operations, platform=platform, quant=quant, dtype=dtype)
     for name in names or KERNELS:
         backend = backend_type(name)(device=device, interpret=interpret)
-        if not (why := backend.unsupported(operations(*workloads[0])[0].problem(dtype))):
+        if not (why := backend.unsupported(matmuls(*workloads[0])[0].problem(dtype))):
             backends[name] = backend
         elif names:
             raise ValueError(f"--backend {name} {why}")
@@ -91,19 +97,18 @@ def run(
     passed = True
     for shape, form in workloads:
         rows: list[Row] = []
-        # Interpreted, every backend gets the taller blocks that a TPU's needs.
-        for workload in operations(shape, form, "tpu" if interpret else device.platform):
+        for workload in matmuls(shape, form):
             if backends and (every_matmul or workload.name in _SHORT_LIST):
                 with progress(workload.name):
                     rows += _kernels(workload, backends, dtype, None if interpret else clock)
         step, layer = training_step(shape, form), mlp if isinstance(shape, Shape) else moe
         with progress(step.name):
-            program, inputs = functools.partial(step.run, layer), step.random_inputs(dtype)
-            timed = _beside_xla(step, {"auto": program}, inputs, clock)
+            program = functools.partial(step.run, functools.partial(layer, quant=quant))
+            inputs, limit = step.random_inputs(dtype), tile_tolerance(dtype, quant)
+            timed = _beside_xla(step, {"auto": program}, inputs, clock, dtype, limit)
             rows.append(Row(step.name, "auto", "", timed["auto"], timed["plain"]))
-        print(
-            f"\n{'x'.join(map(str, shape[:5]))}, {form}, {dtype.name}, on {printable(device.kind)}:"
-        )
+        sizes = "x".join(map(str, shape[:5]))
+        print(f"\n{sizes}, {form}, {quant or dtype.name}, on {printable(device.kind)}:")
         header = ["work", "backend", "tiles", "verdict", "worst tile", "ms", "speed over XLA"]
         print(format_table([header, *(row.cells() for row in rows)], right=3))
         for row in rows:
@@ -122,10 +127,14 @@ def _kernels(
     workload: Matmul, backends: dict[str, Backend], dtype: jnp.dtype, clock: Clock | None
 ) -> Iterator[Row]:
     inputs = workload.random_inputs(dtype)
-    test = against_float64(workload, inputs)
+    test = against_float64(workload, inputs, dtype)
     exact = {name: test(backend) for name, backend in backends.items()}
     programs = {name: workload.on(b) for name, b in backends.items() if not exact[name].failure}
-    timed = _beside_xla(workload, programs, inputs, clock) if clock and programs else {}
+    timed = {}
+    if clock and programs:
+        if workload.problem(dtype).is_scaled:
+            programs["plain"] = workload.on(XlaBackend(device=Device.default()))
+        timed = _beside_xla(workload, programs, inputs, clock, dtype, TOLERANCE[dtype.name])
     for name, backend in backends.items():
         result = exact[name]
         if name in timed:
@@ -135,9 +144,14 @@ def _kernels(
 
 
 def _beside_xla(
-    workload: Workload, functions: dict[str, Any], inputs: Sequence[Any], clock: Clock
+    workload: Workload,
+    functions: dict[str, Any],
+    inputs: Sequence[Any],
+    clock: Clock,
+    dtype: jnp.dtype,
+    limit: float,
 ) -> dict[str, Result]:
-    dtype, want = inputs[0].dtype, workload.reference(inputs)
+    want = workload.reference(inputs)
     programs = {name: jax.jit(f) for name, f in ({"plain": workload.plain} | functions).items()}
     with jax.default_matmul_precision(precision_for(dtype)):
-        return benchmark(programs, inputs, want, TOLERANCE[dtype.name], _SECONDS_EACH, clock)
+        return benchmark(programs, inputs, want, limit, _SECONDS_EACH, clock)

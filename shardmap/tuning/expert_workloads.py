@@ -15,6 +15,7 @@ from jax import Array
 from ..kernels.groups import Groups, block_rows
 from ..kernels.spec import Problem, round_up
 from . import workloads
+from .eight_bit_workloads import in_eight_bits
 from .workloads import Matmul, Normal, Shape, WholeMlp
 
 
@@ -65,17 +66,27 @@ def parse_shape(text: str) -> Shape | ExpertShape:
 
 
 def operations(
-    shape: Shape | ExpertShape, form: str = "fused", platform: str = "gpu"
+    shape: Shape | ExpertShape,
+    form: str = "fused",
+    platform: str = "gpu",
+    quant: str | None = None,
+    dtype: Any = jnp.bfloat16,
 ) -> list[Matmul]:
-    """As `workloads.operations`. Experts' rows are padded as `moe` pads them on this platform."""
+    """As `workloads.operations`. Experts' rows are padded as `moe` pads them on this platform.
+
+    With `quant`, operands are in 8 bits, and results in `dtype`.
+    """
+    form = "pair" if quant and form == "fused" else form
     if isinstance(shape, Shape):
-        return workloads.operations(shape, form)
-    block = block_rows(platform, shape.t * shape.k / shape.e)
-    sizes = round_up(shape.sizes, block)
-    rows = int(sizes.sum())  # type: ignore[attr-defined]
-    groups = jax.device_get(Groups.of(jnp.asarray(sizes), rows, block))
-    dense = workloads.operations(Shape(rows, shape.d, shape.f), form)
-    return [_in_groups(each, groups, each.flops // rows * shape.t * shape.k) for each in dense]
+        found = workloads.operations(shape, form)
+    else:
+        block = max(block_rows(platform, shape.t * shape.k / shape.e), 128 * bool(quant))
+        sizes = round_up(shape.sizes, block)
+        rows = int(sizes.sum())  # type: ignore[attr-defined]
+        groups = jax.device_get(Groups.of(jnp.asarray(sizes), rows, block))
+        dense = workloads.operations(Shape(rows, shape.d, shape.f), form)
+        found = [_in_groups(each, groups, each.flops // rows * shape.t * shape.k) for each in dense]
+    return [in_eight_bits(each, quant, dtype, platform) for each in found] if quant else found
 
 
 def _in_groups(dense: Matmul, groups: Groups, flops: int) -> Matmul:

@@ -17,6 +17,8 @@ _ALL = slice(None)
 
 # The relative error (Frobenius) that each type must stay within.
 TOLERANCE = {"float32": 2e-5, "bfloat16": 1.5e-2, "float16": 3e-3}
+# The same for a whole layer in 8 bits, on normal data.
+RECIPE_TOLERANCE = {"fp8": 0.12, "fp8_row": 0.09, "fp8_block": 0.09, "int8": 0.035}
 
 _ACTIVATIONS: dict[str, Callable[[Matrix], Matrix]] = {
     "silu": lambda z: z * (1 + np.tanh(z / 2)) / 2,
@@ -97,6 +99,12 @@ def gate_up_grad(
 def matmul(axes: Any, a: ArrayLike, b: ArrayLike, rows: slice = _ALL) -> Outputs:
     """These rows of `tensordot(a, b, axes)`."""
     return ((np.tensordot(_wide(a, (_ALL, rows) if 0 in axes[0] else rows), _wide(b), axes),),)
+
+
+def dequantize(qvalue: ArrayLike, scale: ArrayLike, blocks: Sequence[int]) -> Matrix:
+    """`blocks` has how many values share a scale along each dimension, or 0 for all."""
+    pairs = zip(np.shape(qvalue), blocks, strict=True)
+    return _wide(qvalue) * _wide(scale)[np.ix_(*(np.arange(n) // (side or n) for n, side in pairs))]
 
 
 def _wide(array: ArrayLike, index: Any = ...) -> Matrix:

@@ -39,6 +39,7 @@ def run(
     dtype: jnp.dtype,
     file: Path,
     seconds: float | None = None,
+    quant: str | None = None,
 ) -> bool:
     """Saves after each matmul, and starts none after `seconds`. False if any was wrong."""
     if file.exists():
@@ -47,7 +48,9 @@ def run(
     print(f"Tuning for {device.kind}, by the {clock.name}'s clock, into {file}")
     if device.platform == "cpu":
         print("On a CPU only XLA is timed, since an interpreter's time says nothing of a kernel's.")
-    matmuls = [each for work in workloads for each in operations(*work, device.platform)]
+    matmuls = [
+        each for work in workloads for each in operations(*work, device.platform, quant, dtype)
+    ]
     # The fused ones have most to gain, so a run that is cut short has those.
     for workload in sorted(matmuls, key=lambda matmul: not matmul.problem(dtype).is_fused):
         if seconds is not None and time.monotonic() - start > seconds:
@@ -69,7 +72,7 @@ def _tune(workload: Matmul, device: Device, dtype: jnp.dtype, file: Path, clock:
         want = workload.reference(inputs)
         results = benchmark(programs, inputs, want, TOLERANCE[dtype.name], _SECONDS_EACH, clock)
         times = {text: result.median for text, result in results.items() if not result.failure}
-        test, best = against_float64(workload, inputs), None
+        test, best = against_float64(workload, inputs, dtype), None
         for text in sorted(times, key=lambda text: times[text] * (_MARGIN if text == "xla" else 1)):
             if text != "xla":
                 results[text] = test(backend(choices[text].backend), choices[text].tiles)

@@ -14,6 +14,7 @@ from jax import Array
 from ..kernels import epilogues
 from ..kernels.activations import Activation
 from ..kernels.backend import Backend
+from ..kernels.quantized import Blocks, Quantized, is_quantized, quantized
 from ..kernels.spec import Parts, Problem
 from . import float64
 
@@ -53,10 +54,11 @@ def parse_shape(text: str) -> Shape:
 
 @dataclasses.dataclass(frozen=True)
 class Normal:
-    """A random input."""
+    """A random input, which may be `Quantized` in blocks of some size to some type."""
 
     shape: tuple[int, ...]
     scale: float = 1.0
+    rounded_to: tuple[Blocks, jnp.dtype] | None = None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -72,9 +74,9 @@ class Workload:
     flops: int
 
     def abstract_inputs(self, dtype: Any, sharding: Any = None) -> Sequence[Any]:
+        types = jax.eval_shape(functools.partial(self.random_inputs, dtype))
         return jax.tree.map(
-            lambda x: jax.ShapeDtypeStruct(x.shape, getattr(x, "dtype", dtype), sharding=sharding),
-            self.inputs,
+            lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding), types
         )
 
     def random_inputs(self, dtype: Any) -> Sequence[Any]:
@@ -86,19 +88,22 @@ class Workload:
         return jax.tree.unflatten(structure, drawn)
 
     def reference(self, inputs: Sequence[Any]) -> Any:
-        def widen(x: Array) -> Array:
+        def widen(x: Any) -> Array:
+            if isinstance(x, Quantized):
+                return x.dequantize()
             return x.astype(jnp.float32) if jnp.issubdtype(x.dtype, jnp.floating) else x
 
         def in_f32(inputs: Any) -> Any:
-            return self.plain(*jax.tree.map(widen, inputs))
+            return self.plain(*jax.tree.map(widen, inputs, is_leaf=is_quantized))
 
         with jax.default_matmul_precision("highest"):
             return jax.jit(in_f32)(inputs)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
-def _draw(normal: Normal, dtype: Any, seed: int) -> Array:
-    return (normal.scale * jax.random.normal(jax.random.key(seed), normal.shape)).astype(dtype)
+def _draw(normal: Normal, dtype: Any, seed: int) -> Any:
+    x = normal.scale * jax.random.normal(jax.random.key(seed), normal.shape)
+    return quantized(x, *normal.rounded_to) if normal.rounded_to else x.astype(dtype)
 
 
 @dataclasses.dataclass(frozen=True)
