@@ -13,9 +13,9 @@ from .comm.meshes import AnyMesh
 from .kernels.activations import ActivationLike
 from .layers.config import LECUN_NORMAL, ZEROS, Features, GemmConfig, MlpConfig
 from .layers.draws import Initializer, Parameter, draw_sharded
-from .layers.intercepted import refuse_rules, rule_for
 from .layers.moe_config import MoeConfig
-from .ops.options import Overlap, Save, Transport
+from .ops.options import Indivisible, Overlap, Save, Transport
+from .ops.recipes import QuantLike
 from .router import Score
 from .specs import GemmSpecs, MlpSpecs, MoeSpecs
 
@@ -46,9 +46,6 @@ class _Group(linen.Module):
     def __call__(self) -> dict[str, Array]:
         return _declare(self, self.parameters, self.mesh)
 
-    def rule(self) -> Any:
-        return rule_for(self)
-
 
 class _Layer(linen.Module, kw_only=True):
     """The options that every layer has."""
@@ -66,15 +63,20 @@ class _Layer(linen.Module, kw_only=True):
     overlap: Overlap = "auto"
     save: Save = "preact"
     chunks: int = 1
-    quant: Any = None
-    indivisible: str = "error"
+    quant: QuantLike = None
+    indivisible: Indivisible = "error"
 
     @linen.nowrap
     def _config(self, kind: Any) -> Any:
         return kind(**{field.name: getattr(self, field.name) for field in dataclasses.fields(kind)})
 
 
-class Mlp(_Layer):
+class _DenseLayer(_Layer, kw_only=True):
+    lora_rank: int = 0
+    lora_alpha: float | None = None
+
+
+class Mlp(_DenseLayer):
     """`shardmap.mlp` as a layer of hidden width `hidden_features`.
 
     It has the options and the parameter tree of `shardmap.nnx.Mlp`: see docs/layers.md.
@@ -91,6 +93,7 @@ class Mlp(_Layer):
     dropout_rate: float = 0.0
     dropout_broadcast_dims: Sequence[int] = ()
     deterministic: bool = False
+    lora_targets: Sequence[str] | None = None
 
     @linen.compact
     def __call__(
@@ -104,15 +107,13 @@ class Mlp(_Layer):
         """`[..., D]` to `[..., D]`. `specs` overrides the layer's own for this call."""
         config: MlpConfig = self._config(MlpConfig)
         groups = config.parameters(x.shape[-1], self.hidden_features)
-        modules = {name: _Group(group, self.mesh, name=name) for name, group in groups.items()}
-        refuse_rules(rule_for(self), {name: modules[name].rule() for name in config.projections})
-        parameters = {name: module() for name, module in modules.items()}
+        parameters = {name: _Group(group, self.mesh, name=name)() for name, group in groups.items()}
         off = self.deterministic if deterministic is None else deterministic
         key = None if off or not self.dropout_rate else self.make_rng("dropout")
         return config.apply(parameters, x, specs, hidden_mask, key)
 
 
-class Dense(_Layer):
+class Dense(_DenseLayer):
     """`shardmap.gemm` as a layer: the last `contract` axes of its input become `features`.
 
     It has the options and the parameters of `shardmap.nnx.Linear`: see docs/layers.md.

@@ -9,9 +9,8 @@ from flax import nnx
 from jax import Array
 
 from .comm.meshes import AnyMesh
-from .layers.config import Features, GemmConfig, MlpConfig, configure, sizes
+from .layers.config import LORA_A, LORA_B, Features, GemmConfig, MlpConfig, configure, sizes
 from .layers.draws import Parameter, draw_sharded
-from .layers.intercepted import refuse_rules, rule_for
 from .layers.moe_config import MoeConfig
 from .specs import GemmSpecs, MlpSpecs, MoeSpecs
 
@@ -48,10 +47,14 @@ class _Group(nnx.Module):
         metadata: Mapping[str, Metadata] | None = None,
     ) -> None:
         self._names = tuple(parameters)
+        key: Any = None
         for name, parameter in parameters.items():
-            value = draw_sharded(parameter, rngs.params(), mesh)
+            # Adapters take nothing from the stream, so the other parameters stay as they were.
+            is_adapter = name in (LORA_A, LORA_B)
+            key = jax.random.fold_in(key, 1) if is_adapter else rngs.params()
+            value = draw_sharded(parameter, key, mesh)
             own = _metadata(parameter, value, (metadata or {}).get(name) or {})
-            setattr(self, name, nnx.Param(value, **own))
+            setattr(self, name, (nnx.LoRAParam if is_adapter else nnx.Param)(value, **own))
         if "kernel" in parameters and "bias" not in parameters:
             self.bias = nnx.data(None)
 
@@ -91,7 +94,8 @@ class Mlp(nnx.Module):
 
     The parameters are `wi/kernel` and `wo/kernel`, or with `fused=False` `wi_0/kernel` (the gate),
     `wi_1/kernel` and `wo/kernel`. With `use_bias`, each has a `bias` beside it. With
-    `use_pre_norm`, there is `mlp_layer_norm/scale`.
+    `use_pre_norm`, there is `mlp_layer_norm/scale`. With `lora_rank`, each kernel is frozen, and
+    has the `nnx.LoRAParam`s `kernel_lora_a` and `kernel_lora_b` beside it.
 
     Args:
         in_features: the model width D.
@@ -152,8 +156,6 @@ class Mlp(nnx.Module):
         rngs: nnx.Rngs | nnx.RngStream | Array | None = None,
     ) -> Array:
         """`[..., D]` to `[..., D]`. `specs` and dropout's `rngs` override the layer's own."""
-        projections = self.config.projections
-        refuse_rules(rule_for(self), {name: rule_for(getattr(self, name)) for name in projections})
         parameters = {name: getattr(self, name).values() for name in self._groups}
         off = self.deterministic if deterministic is None else deterministic
         key = None

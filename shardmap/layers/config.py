@@ -1,15 +1,15 @@
 """What the Flax layers are made of: their options, their parameters and their call."""
 
 import dataclasses
-import functools
 import math
+import numbers
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 from jax.typing import DTypeLike
 
 from ..comm import meshes
@@ -18,10 +18,11 @@ from ..fused_mlp import mlp
 from ..kernels.activations import Activation, ActivationLike, hashable
 from ..ops.mlp_arrays import MlpArrays
 from ..ops.options import Options
-from ..sharding.layouts import Layout, entry_axes, flat, only, without
+from ..sharding.layouts import Layout, entry_axes, flat, only, whole_where_indivisible, without
 from ..specs import GemmSpecs, MlpSpecs
 from .draws import Initializer, KeepMask, Parameter, draw_sharded
 from .norm import rms_norm
+from .scales import FIRST_SCALE, blocks, in_fp8, scale_side, with_scale
 
 type Features = int | Sequence[int]
 type Parameters = Mapping[str, Mapping[str, Array]]  # By submodule, then by name.
@@ -30,6 +31,8 @@ type Parameters = Mapping[str, Mapping[str, Array]]  # By submodule, then by nam
 NORM, SCALE, LORA_A, LORA_B = "mlp_layer_norm", "kernel_scale", "kernel_lora_a", "kernel_lora_b"
 LECUN_NORMAL: Initializer = jax.nn.initializers.lecun_normal()
 ZEROS: Initializer = jax.nn.initializers.zeros
+_FIRST_SCALE: Initializer = jax.nn.initializers.constant(FIRST_SCALE)
+_LORA_A: Initializer = jax.nn.initializers.variance_scaling(1 / 3, "fan_in", "uniform")  # PEFT's.
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True, repr=False)
@@ -61,6 +64,33 @@ class LayerConfig(Options):
     def _layout(self, specs: Any, kind: type, name: str, shape: tuple[int, ...]) -> Layout:
         return meshes.stored_layout(specs, kind, name, shape, meshes.find_mesh(self.mesh))
 
+    @property
+    def wide_dtype(self) -> DTypeLike:
+        """The type of all parameters but the kernels."""
+        return jnp.float32 if in_fp8(self.param_dtype) else self.param_dtype
+
+    def _scale(self, shape: tuple[int, ...]) -> Parameter:
+        return Parameter(shape, ((),) * len(shape), _FIRST_SCALE, jnp.float32, shape)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True, repr=False)
+class DenseConfig(LayerConfig):
+    """A layer of plain projections, which may have LoRA adapters."""
+
+    lora_rank: int = 0
+    lora_alpha: float | None = None
+
+    def __post_init__(self) -> None:
+        rank, alpha = self.lora_rank, self.lora_alpha
+        if isinstance(rank, bool) or not isinstance(rank, numbers.Integral) or rank < 0:
+            raise ValueError(f"lora_rank is {rank!r}. Pass a whole number, or 0 for no adapters.")
+        is_positive = isinstance(alpha, numbers.Real) and 0 < alpha < math.inf
+        if alpha is not None and not (rank and is_positive):
+            raise ValueError(
+                f"lora_alpha is {alpha!r} and lora_rank is {rank}. Pass a number over 0 beside a "
+                "rank, or leave it out."
+            )
+
     def _dense(
         self,
         ins: tuple[int, ...],
@@ -68,20 +98,44 @@ class LayerConfig(Options):
         layout: Layout,
         bias: Layout,
         copies: int = 1,
+        adapted: bool = True,
     ) -> dict[str, Parameter]:
+        """With `copies`, `outs` is `(2, F)`, and gate and up each have an adapter and scales."""
         # Initialisers see a plain matrix, so fan-in and fan-out are those of one product.
-        width = math.prod(outs) // copies
-        create = functools.partial(Parameter, dtype=self.param_dtype, copies=copies)
-        found = {
-            "kernel": create(ins + outs, layout, self.kernel_init, drawn=(math.prod(ins), width))
-        }
+        height, width, rank = math.prod(ins), math.prod(outs) // copies, int(self.lora_rank)
+        pair = outs[:1] if copies > 1 else ()
+
+        def create(shape: Any, layout: Layout, init: Initializer, *drawn: int) -> Parameter:
+            return Parameter(shape, layout, init, self.wide_dtype, drawn, copies)
+
+        kernel = create(ins + outs, layout, self.kernel_init, height, width)
+        found = {"kernel": dataclasses.replace(kernel, dtype=self.param_dtype)}
         if self.use_bias:
-            found["bias"] = create(outs, bias, self.bias_init, drawn=(width,))
+            found["bias"] = create(outs, bias, self.bias_init, width)
+        if in_fp8(self.param_dtype):
+            columns = (*pair, blocks(width)) if pair else scale_side(outs)
+            found[SCALE] = self._scale(scale_side(ins) + columns)
+        if rank and adapted:
+            of_a = (*layout[: len(ins) + len(pair)], ())
+            found[LORA_A] = create((*ins, *pair, rank), of_a, _LORA_A, height, rank)
+            found[LORA_B] = create((rank, *outs), ((), *layout[len(ins) :]), ZEROS, rank, width)
         return found
+
+    def _frozen(self, parameters: Mapping[str, Array]) -> dict[str, Array]:
+        """With a rank, only the adapters are differentiated."""
+        return {
+            name: lax.stop_gradient(x) if self.lora_rank and name not in (LORA_A, LORA_B) else x
+            for name, x in parameters.items()
+        }
+
+    def _lora_options(self, lora: Any) -> dict[str, Any]:
+        if not self.lora_rank:
+            return {}
+        return {"lora": lora, "lora_scale": (self.lora_alpha or self.lora_rank) / self.lora_rank}
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True, repr=False)
-class MlpConfig(LayerConfig):
+class MlpConfig(DenseConfig):
     specs: MlpSpecs | None = None
     activation: ActivationLike = "silu"
     gated: bool = True
@@ -90,8 +144,10 @@ class MlpConfig(LayerConfig):
     epsilon: float = 1e-6
     dropout_rate: float = 0.0
     dropout_broadcast_dims: Sequence[int] = ()
+    lora_targets: Sequence[str] | None = None
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         if not 0 <= self.dropout_rate < 1:
             raise ValueError(f"dropout_rate is {self.dropout_rate}. Use a rate from 0 to under 1.")
         Activation.parse(self.activation, gated=self.gated)
@@ -101,6 +157,20 @@ class MlpConfig(LayerConfig):
         if self.fused is None:
             fused = not self.gated or fused_in(self.specs, meshes.find_mesh(self.mesh))
             object.__setattr__(self, "fused", fused)
+        if self.lora_targets is not None:
+            object.__setattr__(self, "lora_targets", self._checked_targets(self.lora_targets))
+
+    def _checked_targets(self, given: Sequence[str]) -> tuple[str, ...]:
+        """As the layer's own projections. `"wi"` and both of its halves mean the same."""
+        names, halves = {given} if isinstance(given, str) else set(given), {"wi_0", "wi_1"}
+        if self.gated and ("wi" in names or halves <= names):
+            names = names - halves - {"wi"} | set(self.wi_names)
+        if not (self.lora_rank and names and names <= set(self.projections)):
+            raise ValueError(
+                f"lora_targets is {given!r} and lora_rank is {self.lora_rank}. Pass a rank, and "
+                f"some of {', '.join(self.projections)}. For gate or up alone, pass fused=False."
+            )
+        return tuple(sorted(names))
 
     @property
     def wi_names(self) -> tuple[str, ...]:
@@ -115,11 +185,15 @@ class MlpConfig(LayerConfig):
         outs = (2, f) if self.gated and self.fused else (f,)
         wi = self._layout(self.specs, MlpSpecs, "wi", (d, *outs))
         wo = self._layout(self.specs, MlpSpecs, "wo", (f, d))
-        found = {name: self._dense((d,), outs, wi, wi[1:], len(outs)) for name in self.wi_names}
-        found["wo"] = self._dense((f,), (d,), wo, ((),))
+        targets = self.lora_targets or self.projections
+        found = {
+            name: self._dense((d,), outs, wi, wi[1:], len(outs), name in targets)
+            for name in self.wi_names
+        }
+        found["wo"] = self._dense((f,), (d,), wo, ((),), 1, "wo" in targets)
         if self.use_pre_norm:
             ones = jax.nn.initializers.ones
-            found[NORM] = {"scale": Parameter((d,), ((),), ones, self.param_dtype, (d,))}
+            found[NORM] = {"scale": Parameter((d,), ((),), ones, self.wide_dtype, (d,))}
         return found
 
     def apply(
@@ -130,19 +204,22 @@ class MlpConfig(LayerConfig):
         hidden_mask: Array | None,
         dropout_key: Array | None,
     ) -> Array:
-        def first(name: str) -> Any:
-            found = tuple(parameters[module][name] for module in self.wi_names)
+        parameters = {name: self._frozen(module) for name, module in parameters.items()}
+
+        def first(read: Callable[[Mapping[str, Array]], Any]) -> Any:
+            found = tuple(read(parameters[name]) for name in self.wi_names)
             return found if len(found) == 2 else found[0]
 
         specs = self.specs if specs is None else specs
-        wi, wo, bo = first("kernel"), parameters["wo"]["kernel"], parameters["wo"].get("bias")
+        wi, wo, bo = first(_kernel), _kernel(parameters["wo"]), parameters["wo"].get("bias")
         keep = 1 - self.dropout_rate
         if self.use_pre_norm or dropout_key is not None:
             arrays = MlpArrays.parse(x, wi, wo, None, None, hidden_mask)
             mesh = meshes.find_mesh(self.mesh, arrays)
-            plan = arrays.plan(
-                meshes.resolve_specs(specs, MlpSpecs, mesh, arrays), meshes.sizes_of(mesh)
-            )
+            used, axes = meshes.resolve_specs(specs, MlpSpecs, mesh, arrays), meshes.sizes_of(mesh)
+            if self.indivisible == "replicate":
+                used = whole_where_indivisible(used, x.shape[:-1], axes)
+            plan = arrays.plan(used, axes)
             if self.use_pre_norm:
                 x = rms_norm(arrays.x, parameters[NORM]["scale"], self.epsilon, plan.x.stored, mesh)
             if dropout_key is not None:
@@ -159,12 +236,20 @@ class MlpConfig(LayerConfig):
             wo,
             specs,
             activation=self.activation,
-            bi=first("bias") if self.use_bias else None,
+            bi=first(lambda module: module["bias"]) if self.use_bias else None,
             bo=bo,
             hidden_mask=hidden_mask,
+            **self._lora_options(self._adapters(parameters)),
             **self._call_options(),
         )
         return y if dropout_key is None else (y.astype(jnp.float32) / keep).astype(y.dtype)
+
+    def _adapters(self, parameters: Parameters) -> dict[str, tuple[Array, Array]]:
+        found = {name: (p[LORA_A], p[LORA_B]) for name, p in parameters.items() if LORA_A in p}
+        if self.gated and "wi" in found:
+            a, b = found.pop("wi")
+            found |= {f"wi_{i}": (a[:, i], b[:, i]) for i in (0, 1)}
+        return found
 
     def _keep_mask(self, shape: tuple[int, ...], layout: Layout) -> KeepMask:
         rank = len(shape)
@@ -182,7 +267,7 @@ class MlpConfig(LayerConfig):
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True, repr=False)
-class GemmConfig(LayerConfig):
+class GemmConfig(DenseConfig):
     specs: GemmSpecs | None = None
 
     def parameters(self, in_features: Features, out_features: Features) -> dict[str, Parameter]:
@@ -198,14 +283,20 @@ class GemmConfig(LayerConfig):
     def apply(
         self, parameters: Mapping[str, Array], x: Array, contract: int, specs: GemmSpecs | None
     ) -> Array:
+        parameters = self._frozen(parameters)
         return gemm(
             x,
-            parameters["kernel"],
+            _kernel(parameters),
             self.specs if specs is None else specs,
             bias=parameters.get("bias"),
             contract=contract,
+            **self._lora_options((parameters.get(LORA_A), parameters.get(LORA_B))),
             **self._call_options(),
         )
+
+
+def _kernel(module: Mapping[str, Array]) -> Any:
+    return with_scale(module["kernel"], module.get(SCALE))
 
 
 def fused_in(specs: MlpSpecs | None, mesh: meshes.AnyMesh) -> bool:

@@ -15,6 +15,7 @@ from jax.typing import DTypeLike
 from ..comm import meshes
 from ..sharding.layouts import Layout, only
 from ..specs import make_spec
+from .scales import FIRST_SCALE, in_fp8
 
 type Initializer = Callable[..., Array]  # Of a key, a shape and a type.
 
@@ -58,6 +59,9 @@ class Parameter:
                 "from its specs. Pass the bare initialiser, and the axes as specs=: from_rules "
                 "takes logical names. In NNX, other metadata goes in kernel_metadata=."
             )
+        if in_fp8(self.dtype):
+            top = float(jnp.finfo(self.dtype).max)
+            value = jnp.clip(value / FIRST_SCALE, -top, top)
         return jnp.asarray(value).astype(self.dtype) if narrow else value
 
 

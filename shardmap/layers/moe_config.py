@@ -14,10 +14,12 @@ from ..expert_mlp import MoeStats, moe
 from ..fsdp_gemm import gemm
 from ..kernels.activations import Activation, ActivationLike, hashable
 from ..ops.options import Transport
+from ..ops.recipes import Quant
 from ..router import Score, load_balance_loss, route
 from ..specs import GemmSpecs, MlpSpecs, MoeSpecs, SpecError
 from .config import ZEROS, LayerConfig, sizes
 from .draws import Parameter
+from .scales import blocks, in_fp8, with_scale
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True, repr=False)
@@ -54,7 +56,7 @@ class MoeConfig(LayerConfig):
     def router_parameters(self, d: int, e: int) -> dict[str, Parameter]:
         (d,), (e,) = sizes("in_features", [d]), sizes("num_experts", [e])
         jax.eval_shape(self._route, jax.ShapeDtypeStruct((e,), jnp.float32), None)
-        found = {"kernel": Parameter((d, e), ((), ()), self.kernel_init, self.param_dtype, (d, e))}
+        found = {"kernel": Parameter((d, e), ((), ()), self.kernel_init, self.wide_dtype, (d, e))}
         if self.use_selection_bias:
             found["bias"] = Parameter((e,), ((),), ZEROS, jnp.float32, (e,))
         return found
@@ -69,7 +71,12 @@ class MoeConfig(LayerConfig):
         first = create((e, d, copies * f), wi, self.kernel_init, drawn=(d, f), copies=copies)
         found = dict.fromkeys(self.wi_names, first)
         found["wo"] = create((e, f, d), wo, self.kernel_init, drawn=(f, d))
+        if in_fp8(self.param_dtype):
+            scale = self._scale((e, blocks(d), copies * blocks(f)))
+            found |= {f"{name}_scale": scale for name in self.wi_names}
+            found["wo_scale"] = self._scale((e, blocks(f), blocks(d)))
         if self.use_bias:
+            create = functools.partial(create, dtype=self.wide_dtype)
             bias = create((e, copies * f), wi[::2], self.bias_init, drawn=(f,), copies=copies)
             found |= {f"{name}_bias": bias for name in self.wi_names}
             found["wo_bias"] = create((e, d), (wo[0], ()), self.bias_init, drawn=(d,))
@@ -95,11 +102,16 @@ class MoeConfig(LayerConfig):
         specs: MoeSpecs | None,
         with_stats: bool,
     ) -> tuple[Array, MoeStats | None]:
+        def part(name: str) -> Any:
+            found = parameters.get(name)
+            if found is not None and self.gated and self.fused:
+                return found.reshape(*found.shape[:-1], 2, -1)
+            return found
+
         def first(suffix: str) -> Any:
-            found = tuple(parameters[name + suffix] for name in self.wi_names)
-            if self.gated and self.fused:
-                return found[0].reshape(*found[0].shape[:-1], 2, -1)
-            return found if self.gated else found[0]
+            names = [name + suffix for name in self.wi_names]
+            found = tuple(with_scale(part(name), part(f"{name}_scale")) for name in names)
+            return found if len(found) == 2 else found[0]
 
         specs = specs or self.specs
         logits = self._logits(x, router["kernel"], specs)
@@ -107,7 +119,7 @@ class MoeConfig(LayerConfig):
         found = moe(
             x,
             first(""),
-            parameters["wo"],
+            with_scale(parameters["wo"], parameters.get("wo_scale")),
             ids,
             weights,
             specs,
@@ -126,14 +138,15 @@ class MoeConfig(LayerConfig):
         return found[0], found[1]._replace(load_balance_loss=loss)
 
     def _logits(self, x: Array, kernel: Array, specs: MoeSpecs | None) -> Array:
-        """On XLA, since so narrow a product has nothing to gain from a kernel."""
+        """On XLA, and never in 8 bits: so narrow a product has nothing to gain."""
         own = None
         if specs is not None:
             entries: list[Any] = [*specs.x.partitions, *[None] * (x.ndim - len(specs.x))]
             *tokens, d = entries
             own = GemmSpecs(specs.x, jax.P(d), jax.P(*tokens))
-        options = {"dtype": self.router_dtype, "precision": self.precision, "overlap": False}
-        return gemm(x, kernel, own, mesh=self.mesh, backend="xla", **options)  # type: ignore[arg-type]
+        options: dict[str, Any] = {"dtype": self.router_dtype, "precision": self.precision}
+        options |= {"overlap": False, "quant": Quant(), "indivisible": self.indivisible}
+        return gemm(x, kernel, own, mesh=self.mesh, backend="xla", **options)
 
     def _route(self, logits: Array, bias: Array | None) -> tuple[Array, Array]:
         names = "score", "renormalize", "groups", "top_groups", "scale"

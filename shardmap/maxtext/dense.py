@@ -7,6 +7,7 @@ from jax import Array, lax
 from jax.sharding import NamedSharding
 from maxtext.common.common_types import MODEL_MODE_PREFILL
 
+from ..comm.qwix_private import shielded
 from ..fused_mlp import mlp
 from ..specs import MlpSpecs
 from . import qwix_rules, settings
@@ -34,11 +35,12 @@ def call(
     count = len(block.activations)
     if count > 2:
         raise UnsupportedError(f"it multiplies {count} activations, and a gate has two.")
-    first = [block.wi] if block.config.fused_mlp or count == 1 else [block.wi_0, block.wi_1]
+    names = ["wi"] if block.config.fused_mlp or count == 1 else ["wi_0", "wi_1"]
+    first = [getattr(block, name) for name in names]
     # An ungated block that is fused has a gate/up axis of size 1.
     unit_axis = block.config.fused_mlp and count == 1
     specs = _specs(block, first[0], unit_axis, intermediate_sharding, out_sharding)
-    options = options | qwix_rules.for_dense([*first, block.wo])
+    options = options | qwix_rules.for_dense({n: getattr(block, n) for n in (*names, "wo")})
 
     def of_first(name: str) -> Any:
         found = [getattr(module, name)[...] for module in first]
@@ -48,7 +50,7 @@ def call(
     if block.activations_limit is not None:
         functions = settings.clipped(functions[0], functions[1], block.activations_limit)
     x = inputs if block.mlp_layer_norm is None else block.mlp_layer_norm(inputs)
-    y = qwix_rules.unseen(mlp)(
+    y = shielded(mlp)(
         x.astype(block.dtype),
         of_first("kernel"),
         block.wo.kernel[...],
@@ -59,6 +61,7 @@ def call(
         bo=block.wo.bias[...] if block.use_bias else None,
         hidden_mask=_dropout_mask(block, x, deterministic),
         precision=lax.Precision(block.wo.matmul_precision),
+        indivisible="replicate",
         **options,
     )
     return y, specs

@@ -24,6 +24,10 @@ class UnsupportedError(ValueError):
     """A block has a setting that shardmap would not honour. The message names it."""
 
 
+class NotYetError(Exception):
+    """This one call is MaxText's to make, since it creates the block's state."""
+
+
 class LeftAloneWarning(UserWarning):
     """Part of a patched model runs on MaxText's own code."""
 
@@ -106,6 +110,8 @@ class Patch:
                 if unknown := sorted(kwargs.keys() - signature.parameters.keys()):
                     raise UnsupportedError(f"it is called with {unknown[0]}=, which is not known.")
                 result, specs = ours(self, *args, **kwargs)
+            except NotYetError:
+                pass
             except (UnsupportedError, SpecError) as error:
                 note(Block(describe(self), reason=str(error)))
             else:

@@ -11,6 +11,7 @@ from jax.sharding import NamedSharding
 from maxtext.common.common_types import DecoderBlockType
 from maxtext.layers import moe as stock
 
+from ..comm.qwix_private import shielded
 from ..expert_mlp import moe
 from ..kernels.activations import NAMED, Elementwise
 from ..specs import MoeSpecs
@@ -76,7 +77,7 @@ def call(
         token_mask=token_mask,
     )
     is_llama4 = config.decoder_block == DecoderBlockType.LLAMA4
-    y = qwix_rules.unseen(moe)(
+    y = shielded(moe)(
         inputs.astype(block.dtype),
         jnp.split(block.wi[...], 2, -1)
         if config.prefuse_moe_weights
@@ -91,6 +92,7 @@ def call(
         bo=block.wo_bias[...] if config.mlp_bias else None,
         weight_inputs=is_llama4,
         precision=lax.Precision(config.matmul_precision),
+        indivisible="replicate",
         **options,
     )
     y = checkpoint_name(checkpoint_name(y, "mlpwo"), "moe_routed_output")

@@ -9,7 +9,6 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-import qwix
 from flax import errors, linen, nnx
 from helpers import MAXTEXT_AXES, MAXTEXT_MLP, assert_close, check_mlp, make_mesh, mlp_args, normal
 from jax.nn import initializers
@@ -303,31 +302,10 @@ def test_specs_print_without_idle_axes_and_read_back():
     assert parse_layout(str(MAXTEXT_MLP), sizes, True) == MAXTEXT_MLP
 
 
-class Model(nnx.Module):
-    def __init__(self):
-        self.mlp = NNX["Mlp"](fused=False, rngs=nnx.Rngs(0))
-
-    def __call__(self, x):
-        return self.mlp(x)
-
-
-class LinenModel(linen.Module):
-    @linen.compact
-    def __call__(self, x):
-        return shardmap.linen.Mlp(24, fused=False, name="mlp")(x)
-
-
-@pytest.mark.parametrize(
-    "provider",
-    [
-        qwix.LoraProvider(module_path="mlp/(wi_0|wi_1|wo)", rank=4, alpha=8),
-        qwix.QtProvider([qwix.QtRule(module_path=".*/wo", weight_qtype="int8")]),
-    ],
-    ids=["lora", "int8"],
-)
-def test_a_qwix_rule_that_names_a_projection_is_refused(provider):
-    message = r"names the projection w.*lora_rank= or quant=.*maxtext.patch"
-    with pytest.raises(ValueError, match=message):
-        qwix.quantize_model(Model(), provider, X, rngs=nnx.Rngs(0))
-    with pytest.raises(ValueError, match=message):
-        qwix.quantize_model(LinenModel(), provider).init(jax.random.key(0), X)
+@each_kind
+def test_tokens_that_the_specs_do_not_divide(mesh, kind):
+    options = {"use_pre_norm": True, "dropout_rate": 0.5} if kind == "Mlp" else {}
+    options |= {"shared_features": 8} if kind == "Moe" else {}
+    x, key = X[:1, :3], {"rngs": jax.random.key(0)} if kind == "Mlp" else {}
+    layer = NNX[kind](specs=SPECS[kind], indivisible="replicate", rngs=nnx.Rngs(0), **options)
+    assert_close(layer(x, **key), NNX[kind](rngs=nnx.Rngs(0), **options)(x, **key), "float32")
