@@ -225,7 +225,10 @@ def to_peft(
         a, b = pairs.pop("wi")
         pairs |= {f"wi_{i}": (a[:, i], b[:, i]) for i in (0, 1)}
     if odd := sorted(pairs.keys() - set(_OURS)):
-        raise CheckpointError(f"{name} adapts {odd[0]}. Pass one gated MLP, or one Linear.")
+        raise CheckpointError(
+            f"{name} adapts {odd[0]}, which is no gate, up or down. Pass one gated MLP or one "
+            "Linear, or for stacked layers, layer_axis."
+        )
     for _, b in pairs.values():
         expect_one_layer(b)
     if family == "phi3" and (first := [pairs.pop(key) for key in _OURS[:2] if key in pairs]):

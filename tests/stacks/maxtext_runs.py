@@ -72,16 +72,13 @@ def inside(config):
 
 @dataclasses.dataclass
 class Run:
-    metrics: dict[int, dict[str, float]]  # By step.
-    state: object
+    losses: dict[int, float]  # By step.
     step: jax.stages.Compiled
 
-    def series(self, name="loss"):
-        return {step: row[f"learning/{name}"] for step, row in self.metrics.items()}
 
-
-def read_metrics(file):
-    return {int(row["step"]): row for row in map(json.loads, Path(file).read_text().splitlines())}
+def losses_in(metrics):
+    rows = map(json.loads, Path(metrics).read_text().splitlines())
+    return {int(row["step"]): row["learning/loss"] for row in rows}
 
 
 def train(**settings):
@@ -97,5 +94,5 @@ def train(**settings):
     with tempfile.TemporaryDirectory() as folder:
         places = {"base_output_directory": folder, "metrics_file": f"{folder}/metrics.txt"}
         with mock.patch.object(trainer, "aot_compile_step", keep):
-            state = trainer.train_loop(configure(**places | settings), None)
-        return Run(read_metrics(places["metrics_file"]), state, compiled[0])
+            trainer.train_loop(configure(**places | settings), None)
+        return Run(losses_in(places["metrics_file"]), compiled[0])

@@ -6,6 +6,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+import qwix
+import reference
 from flax import nnx
 from helpers import assert_close, equations, normal
 from jax.sharding import NamedSharding
@@ -100,7 +102,7 @@ def test_a_calls_shardings_are_followed(mode):
 @with_maxtext
 def test_decoding_gathers_no_weights_over_the_autoregressive_axis():
     with inside(config := configure(**LLAMA, ici_autoregressive_parallelism=4)) as mesh:
-        specs, _ = assert_as_stock(dense(config, mesh), X[:, :1])
+        specs, _ = assert_as_stock(dense(config, mesh), X[:1, :1])
     assert specs.hidden == P("fsdp", None, "autoregressive")
 
 
@@ -110,15 +112,31 @@ def test_decoding_gathers_no_weights_over_the_autoregressive_axis():
     [
         {"model_name": "gpt-oss-20b", "num_experts": 8, "mlp_activations_limit": 0.5},
         {"model_name": "llama4-17b-16e", "num_experts": 8, "use_multimodal": False},
+        {"model_name": "deepseek3-tiny", "num_experts": 8, "num_experts_per_tok": 2}
+        | {"routed_bias_update_rate": 0.01, "first_num_dense_layers": 1},
         {"prefuse_moe_weights": True, "sparse_matmul": True, "ici_expert_parallelism": 1}
         | {"load_balance_loss_weight": 0, "shard_mode": "explicit"},
     ],
-    ids=["gpt-oss", "llama4", "prefused-explicit"],
+    ids=["gpt-oss", "llama4", "deepseek", "prefused-explicit"],
 )
 def test_routed_blocks(settings):
     with inside(config := configure(**EXPERTS | settings)) as mesh:
         x = jax.device_put(X, P(("fsdp", "expert"), None, "tensor"))
         assert_as_stock(routed(config, mesh), x)
+
+
+@with_maxtext
+def test_the_load_balance_loss_is_the_whole_batchs():
+    """As on MaxText's dense path. Its sparse path reports that of one device's sequences."""
+
+    def loss(x, **settings):
+        with inside(config := configure(**MIXTRAL | settings)) as mesh:
+            return float(jax.jit(lambda x: routed(config, mesh)(x)[1])(x))
+
+    whole, first = (loss(x, sparse_matmul=False) for x in (X, X[[0] * 8]))
+    assert loss(X) == pytest.approx(first, rel=1e-5) != whole
+    with patch(strict=True):
+        assert loss(X) == pytest.approx(whole, rel=1e-5)
 
 
 @with_maxtext
@@ -185,6 +203,98 @@ def test_options_reach_the_kernels_until_the_patch_is_undone():
         finally:
             patched.undo()
         assert "shardmap" not in str(function.trace(*args).jaxpr)
+
+
+@with_maxtext
+@pytest.mark.parametrize(("scan_layers", "fused_mlp"), [(True, False), (False, True)])
+def test_maxtexts_lora_adapts_every_projection(scan_layers, fused_mlp):
+    from maxtext.utils import lora_utils, model_creation_utils
+
+    lora = {"lora.enable_lora": True, "lora.lora_rank": 4, "lora.lora_alpha": 8}
+    lora |= {"lora.lora_module_path": ".*/(query|key|value|out|wi|wo)"} if fused_mlp else {}
+    settings = {"scan_layers": scan_layers, "fused_mlp": fused_mlp, "base_num_decoder_layers": 1}
+    tokens = np.random.default_rng(0).integers(0, 128, (8, 8))
+
+    def adapters_and_gradients():
+        model = model_creation_utils.from_config(config, mesh=mesh, rngs=nnx.Rngs(0))
+        model = lora_utils.apply_lora_to_model(model, None, config)
+        graph, first, rest = nnx.split(model, nnx.LoRAParam, ...)
+
+        def loss(adapters):
+            logits = nnx.merge(graph, adapters, rest, copy=True)(tokens, tokens)
+            return jax.nn.logsumexp(logits, -1).sum()
+
+        return first, jax.grad(loss)(jax.tree.map(lambda a: a + normal(a.shape, scale=0.1), first))
+
+    with inside(config := configure(**LLAMA | TENSOR | lora | settings)) as mesh:
+        want = jax.jit(adapters_and_gradients)()
+        with patch(strict=True) as patched:
+            got = jax.jit(adapters_and_gradients)()
+    assert len(patched.blocks) == 1
+    assert len(jax.tree.leaves(got[0])) == 2 * (7 - fused_mlp)
+    assert jax.tree.structure(got) == jax.tree.structure(want)
+    jax.tree.map(np.testing.assert_array_equal, got[0], want[0])
+    assert_close(jax.tree.leaves(got[1]), jax.tree.leaves(want[1]), "float32")
+
+
+class Decoder(nnx.Module):
+    """Puts a block at the path that MaxText's rules name."""
+
+    def __init__(self, block):
+        self.decoder = nnx.Dict(layers=nnx.Dict(mlp=block))
+
+    def __call__(self, x):
+        return jax.tree.leaves(self.decoder["layers"]["mlp"](x))[0]
+
+
+def under_rules(block, config):
+    from maxtext.layers import quantizations
+
+    provider = quantizations.get_qt_provider(config)
+    return qwix.quantize_model(Decoder(block), provider, skip_nnx_init=True)
+
+
+@with_maxtext
+@pytest.mark.parametrize(
+    ("make", "name", "bounds"),
+    [
+        (dense, "int8", (3e-3, 0.035)),
+        (routed, "fp8_full", (0.01, 0.12)),
+        (routed, "int8", (0, 2e-5)),
+    ],
+)
+def test_qwix_quantisation_is_followed(make, name, bounds):
+    """MaxText's int8 rule leaves the experts out."""
+    settings = {"sparse_matmul": True, "quantize_router_proj": False, "ici_expert_parallelism": 1}
+    settings = (EXPERTS | settings if make is routed else LLAMA) | {"quantization": name}
+    with inside(config := configure(**settings, use_qwix_quantization=True)) as mesh:
+        block = make(config, mesh)
+        with patch(strict=True):
+            got, exact = (
+                jax.jit(lambda m=m: m(X))() for m in (under_rules(block, config), Decoder(block))
+            )
+    assert bounds[0] <= reference.error(got, exact) < bounds[1]
+
+
+@with_maxtext
+@pytest.mark.parametrize(
+    ("settings", "reason"),
+    [
+        ({"quantization": "int4"}, "cannot follow its Qwix rule.*int4"),
+        ({"quantization": "fp8_gpu"}, "NvidaFp8Provider"),
+        ({"quantization": "int8", "use_qwix_quantization": False}, "AqtQuantization"),
+    ],
+)
+def test_other_quantisation_is_named(settings, reason):
+    from maxtext.layers import quantizations
+
+    def run():
+        block = dense(config, mesh, quant=quantizations.configure_quantization(config))
+        return (under_rules(block, config) if config.use_qwix_quantization else block)(X)
+
+    config = configure(**LLAMA | {"use_qwix_quantization": True} | settings)
+    with inside(config) as mesh, pytest.raises(ValueError, match=reason), patch(strict=True):
+        jax.eval_shape(run)
 
 
 @with_maxtext

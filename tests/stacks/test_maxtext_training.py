@@ -11,15 +11,6 @@ import shardmap
 
 pytestmark = pytest.mark.maxtext
 
-DEEPSEEK = {
-    "model_name": "deepseek3-tiny",
-    "base_moe_mlp_dim": 32,
-    "first_num_dense_layers": 1,
-    "megablox": False,
-    "routed_bias_update_rate": 0.01,
-    "load_balance_loss_weight": 0.01,
-}
-
 
 def train_patched(kinds, **settings):
     with shardmap.maxtext.patch(strict=True) as patched:
@@ -27,11 +18,6 @@ def train_patched(kinds, **settings):
     assert {block.name.partition("(")[0] for block in patched.blocks} == kinds
     assert "shardmap.m" in run.step.as_text()
     return run
-
-
-def assert_same_losses(got, want, name="loss"):
-    assert got.series(name) == pytest.approx(want.series(name), abs=1e-5, rel=0)
-    assert want.series(name)[3] < want.series(name)[0] - 0.01  # It learns, so gradients count.
 
 
 @pytest.mark.parametrize(
@@ -51,21 +37,15 @@ def test_losses_agree_and_checkpoints_restore_both_ways(tmp_path, kind, settings
 
     stock, patched = train(**saving_in("stock")), train_patched({kind}, **saving_in("patched"))
     assert "shardmap.m" not in stock.step.as_text()
-    assert_same_losses(patched, stock)
+    assert patched.losses == pytest.approx(stock.losses, abs=1e-5, rel=0)
+    assert stock.losses[3] < stock.losses[0] - 1  # It learns, so the gradients count.
     assert 0 < shardmap.audit(patched.step).bytes <= shardmap.audit(stock.step).bytes
 
     for step in tmp_path.glob("*/test/checkpoints/[23]"):
         shutil.rmtree(step)
-    rest = {step: stock.series()[step] for step in (2, 3)}
+    rest = {step: stock.losses[step] for step in (2, 3)}
     for resumed in train(**saving_in("patched")), train_patched({kind}, **saving_in("stock")):
-        assert resumed.series() == pytest.approx(rest, abs=1e-5, rel=0)
-
-
-def test_deepseek_unscanned_on_the_sparse_path():
-    """There, the load-balance loss that MaxText reports is one device's. Its gradient is right."""
-    settings = DEEPSEEK | {"scan_layers": False, "ici_tensor_parallelism": 2}
-    patched = train_patched({"MlpBlock", "RoutedMoE"}, **settings)
-    assert_same_losses(patched, train(**settings), "lm_loss")
+        assert resumed.losses == pytest.approx(rest, abs=1e-5, rel=0)
 
 
 def test_the_command_runs_a_module_patched(tmp_path):
