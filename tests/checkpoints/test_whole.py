@@ -13,6 +13,8 @@ import numpy as np
 import pytest
 from flax import linen
 from helpers import make_mesh, normal
+from hypothesis import given
+from hypothesis import strategies as st
 from jax.sharding import PartitionSpec as P
 from models import D, F, weights, write_model
 from safetensors.numpy import save_file
@@ -45,21 +47,35 @@ def stack(layers, axis):
 def test_stacked_layers_convert_as_each_would_alone(axis, count, d, f):
     layers = [one_layer(seed, d, f) for seed in range(count)]
     apart, together = stack(layers, axis), stack(list(map(fuse, layers)), axis)
-    for convert, given, want, fits_both in [
+    for convert, tree, want, fits_both in [
         (fuse, apart, together, count == d == f),
         (split, together, apart, count == d == 2),
     ]:
-        assert_same_bits(convert(given, layer_axis=axis), want)
+        assert_same_bits(convert(tree, layer_axis=axis), want)
         if fits_both:
             with pytest.raises(CheckpointError, match=r"both axis 0 and axis 1\. Pass layer_axis"):
-                convert(given)
+                convert(tree)
         else:
-            assert_same_bits(convert(given), want)
+            assert_same_bits(convert(tree), want)
     each = {k: v for i, layer in enumerate(layers) for k, v in to_hf(layer, f"m.{i}").items()}
     for tree in (apart, together):
         assert_same_bits(to_hf(tree, "m.{}", layer_axis=axis), each)
         with pytest.raises(CheckpointError, match=r"[Pp]ass layer_axis"):
             to_hf(tree, "m")
+
+
+@given(st.tuples(*[st.integers(1, 4)] * 3), st.integers(0, 1))
+def test_stacked_layers_of_any_size_are_right_or_ask_for_the_axis(sizes, axis):
+    layers = [one_layer(seed, *sizes[1:]) for seed in range(sizes[0])]
+    apart, together = stack(layers, axis), stack(list(map(fuse, layers)), axis)
+    for convert, tree, want in [(fuse, apart, together), (split, together, apart)]:
+        try:
+            got = convert(tree)
+        except CheckpointError as error:
+            if "Pass layer_axis" not in str(error):
+                raise
+            got = convert(tree, layer_axis=axis)
+        assert_same_bits(got, want)
 
 
 def test_a_stacked_bias_keeps_its_axis_names():
