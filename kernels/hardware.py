@@ -10,6 +10,17 @@ from jax.typing import DTypeLike
 _KIB, _MIB, _GIB = 2**10, 2**20, 2**30
 # The chips on which int8 is not twice as fast as 16 bits. Blackwell Ultra gave up most of its int8.
 _INT8_RATES = {"v4": 275e12, "7x": None, "b300": 125e12, "gb300": 165e12}
+# In GB/s, where it is not one InfiniBand port of that GPU's generation.
+_NETWORKS = {
+    "b300": 100,
+    "gb300": 100,
+    "v4": 6.25,
+    "v5e": 3.125,
+    "v5p": 6.25,
+    "v6e": 12.5,
+    "7x": 6.25,
+}
+_PODS = {"v4": 4096, "v5e": 256, "v5p": 8960, "v6e": 256, "7x": 18432}
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -64,6 +75,16 @@ class Chip:
             }
         offload = {"xla_tpu_enable_sparse_core_collective_offload_all_gather": True}
         return offload if self.name == "v6e" else {}
+
+    @property
+    def network(self) -> float:
+        """Bytes a second from one device to other nodes or slices, in the maker's own systems."""
+        return _NETWORKS.get(self.name, 25 if self.sm == 80 else 50) * 1e9
+
+    @property
+    def largest_node(self) -> int:
+        """The most devices that its links can join: a node, or a TPU's pod."""
+        return self.node or _PODS[self.name]
 
     def rate(self, dtype: DTypeLike) -> float | None:
         """Dense operations a second on `dtype`, or None if the matrix unit lacks the type.

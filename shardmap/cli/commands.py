@@ -1,8 +1,6 @@
 """The `shardmap` command."""
 
 import argparse
-import json
-import math
 import os
 import sys
 from collections.abc import Sequence
@@ -13,18 +11,15 @@ from absl.flags import argparse_flags
 
 from .. import __version__
 from ..kernels.dispatch import KERNELS, NAMES
-from ..kernels.hardware import CHIPS
-from ..kernels.spec import FLOATS
-from ..ops.options import Options, Overlap
 from ..tables import printable
 from ..tuning import expert_workloads
 from ..tuning.expert_workloads import ExpertShape, parse_shape
 from ..tuning.workloads import FORMS, SHAPES, Shape
-from . import audit_command
+from . import audit_command, explain_command
+from .flag_values import DTYPE, positive
 from .startup import use_local_devices
 
 _DENSE_MODEL, _MOE_MODEL = "google/flan-t5-small", "ibm-granite/granite-3.1-1b-a400m-instruct"
-_OVERLAPS: dict[str, Overlap] = {"auto": "auto", "true": True, "false": False}
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -67,7 +62,7 @@ def _parser() -> argparse.ArgumentParser:
         help="may be repeated (default: the device's kernels, or on a CPU both Pallas backends)",
     )
     demo.add_argument(
-        "--sequence", type=_positive, default=16, help="tokens in each of 8 sequences (default: 16)"
+        "--sequence", type=positive, default=16, help="tokens in each of 8 sequences (default: 16)"
     )
 
     check = commands.add_parser("check", help="test each kernel on this device, and time it")
@@ -87,10 +82,11 @@ def _parser() -> argparse.ArgumentParser:
     tune.add_argument(
         "--file", type=Path, help="the tuning file (default: the one that auto reads)"
     )
-    tune.add_argument("--seconds", type=_positive, help="start no operation after this long")
+    tune.add_argument("--seconds", type=positive, help="start no operation after this long")
 
-    _add_explain(commands.add_parser("explain", help="show a layout's traffic, memory and blocks"))
-
+    explain_command.add_flags(
+        commands.add_parser("explain", help="show what a layout costs, or search for the best")
+    )
     audit_command.add_flags(
         commands.add_parser("audit", help="list and judge the collectives in an HLO dump")
     )
@@ -107,37 +103,7 @@ def _add_workload(command: argparse.ArgumentParser) -> None:
         "(default: llama3-8b, or a small one on a CPU)",
     )
     add("--wi", action="append", choices=FORMS, help="its form; may be repeated (default: fused)")
-    add("--dtype", default="bfloat16", choices=[dtype.name for dtype in FLOATS])
-
-
-def _add_explain(explain: argparse.ArgumentParser) -> None:
-    explain.set_defaults(run=_explain)
-    add = explain.add_argument
-    add("--mesh", required=True, help="axes and sizes, as in data=2,fsdp=4")
-    add(
-        "--layout",
-        help="each role's axes, as in fsdp=fsdp+expert,tensor=tp, or a printed MlpSpecs(...) or "
-        "GemmSpecs(...) (default: the roles that the axes are named for)",
-    )
-    add("--config", type=Path, help="a model's config.json or its folder, for the next three")
-    add("--width", type=_positive, help="D, the model width")
-    add("--hidden", type=_positive, help="F, the hidden width, or a GEMM's output width")
-    add("--layers", type=_positive, help="how many such layers (default: 1)")
-    add("--ungated", action="store_true", help="an MLP with no gate")
-    add("--batch", type=_positive, help="sequences in all (default: one for each device)")
-    add("--sequence", type=_positive, default=8192, help="tokens in each (default: 8192)")
-    add("--chip", default="h100", type=str.lower, choices=list(CHIPS), help="(default: h100)")
-    add("--dtype", default="bfloat16", choices=[dtype.name for dtype in FLOATS])
-    add("--overlap", default="auto", type=str.lower, choices=list(_OVERLAPS))
-    add("--save", default="preact", choices=["preact", "nothing"])
-    add("--chunks", type=_positive, default=1)
-    add("--json", action="store_true", help="print JSON")
-
-
-def _positive(text: str) -> int:
-    if not text.isdecimal() or not 0 < int(text) < 2**40:
-        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number from 1 to 2**40")
-    return int(text)
+    add("--dtype", default="bfloat16", **DTYPE)
 
 
 def _demo(args: argparse.Namespace) -> int:
@@ -176,24 +142,3 @@ def _tune(args: argparse.Namespace) -> int:
 
     workloads, file = _workloads(args, "tiny"), args.file or tuning_file.path()
     return 0 if tune.run(workloads, jax.numpy.dtype(args.dtype), file, args.seconds) else 1
-
-
-def _explain(args: argparse.Namespace) -> int:
-    from ..planning.explain import explain
-    from .flag_values import parse_layout, parse_mesh
-    from .model_sizes import choose_sizes
-
-    mesh = parse_mesh([args.mesh])
-    model = choose_sizes(args.config, args.width, args.hidden, args.layers, args.ungated)
-    found = explain(
-        parse_layout(args.layout, mesh, model.gated),
-        mesh,
-        model,
-        (args.batch or math.prod(mesh.values()), args.sequence),
-        CHIPS[args.chip],
-        Options(
-            dtype=args.dtype, overlap=_OVERLAPS[args.overlap], save=args.save, chunks=args.chunks
-        ),
-    )
-    print(json.dumps(found.to_dict(), indent=2) if args.json else found)
-    return 0

@@ -1,4 +1,4 @@
-"""Reads a mesh and a layout from the text of command-line flags."""
+"""Reads meshes, layouts, chips and numbers from the text of command-line flags."""
 
 import argparse
 import ast
@@ -11,7 +11,12 @@ from typing import Any
 from jax.sharding import PartitionSpec as P
 
 from ..auditing.hlo_text import MAX_DEVICES
-from ..specs import GemmSpecs, MlpSpecs
+from ..kernels.hardware import CHIPS, Chip, chip_of
+from ..kernels.spec import FLOATS
+from ..planning.models import Model
+from ..planning.search import specs_for
+from ..planning.steps import LayerSpecs
+from ..specs import AnySpecs, GemmSpecs, MlpSpecs, MoeSpecs
 
 # Each role, and the other axis names that stand for it.
 ROLES = {
@@ -23,7 +28,39 @@ ROLES = {
     "expert": ("ep",),
 }
 _MAX_AXES = 24
-_SPECS: dict[str, Any] = {"MlpSpecs": MlpSpecs, "GemmSpecs": GemmSpecs}
+_SPECS: dict[str, Any] = {"MlpSpecs": MlpSpecs, "MoeSpecs": MoeSpecs, "GemmSpecs": GemmSpecs}
+_CHIP_NAMES = {"v5litepod": "v5e", "trillium": "v6e", "ironwood": "7x", "v7x": "7x"}
+_TWO_CORES = ("v4", "v5p")  # A slice of these is named for its cores, and each chip has two.
+
+
+def _dtype_name(text: str) -> str:
+    return re.sub(r"^(b?)fp?(?=\d)", r"\1float", text.strip().lower())
+
+
+# The keywords of a flag that takes a type, as bfloat16 or as bf16.
+DTYPE: dict[str, Any] = {"type": _dtype_name, "choices": [dtype.name for dtype in FLOATS]}
+
+
+def positive(text: str) -> int:
+    if not text.isdecimal() or not 0 < int(text) < 2**40:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number from 1 to 2**40")
+    return int(text)
+
+
+def positive_number(text: str) -> float:
+    if not re.fullmatch(r"[0-9]{0,9}\.?[0-9]{1,9}", text) or not float(text):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a number over 0, such as 1.25")
+    return float(text)
+
+
+def parse_chip(text: str) -> tuple[Chip, int | None]:
+    """The chip, and the number of devices if the name gives one, as `v5p-128` does."""
+    name = re.sub(r"^(tpu|nvidia)[-_ ]?", "", text.strip().lower()).removesuffix("-80gb")
+    sized = re.fullmatch(r"(.+)[-x]([1-9][0-9]{0,5})", name)
+    name, count = (sized[1], int(sized[2])) if sized else (name, None)
+    if not (chip := CHIPS.get(_CHIP_NAMES.get(name, name)) or chip_of(text)):
+        raise argparse.ArgumentTypeError(f"{text!r} is unknown. Use one of {', '.join(CHIPS)}")
+    return chip, max(count // 2, 1) if count and chip.name in _TWO_CORES else count
 
 
 def parse_mesh(texts: Sequence[str], devices: int | None = None) -> dict[str, int]:
@@ -62,10 +99,19 @@ def parse_share(text: str) -> float:
     return float(text.rstrip("% ")) / (100 if text.endswith("%") else 1)
 
 
-def parse_layout(text: str | None, mesh: dict[str, int], gated: bool) -> MlpSpecs | GemmSpecs:
+def parse_layout(text: str | None, mesh: dict[str, int], model: Model) -> LayerSpecs | GemmSpecs:
     """Roles as for `MlpSpecs.from_axes`, or specs as they print. None goes by the axes' names."""
     if text is not None and "(" in text:
-        return _parse_specs(text.strip())
+        specs = _parse_specs(text.strip())
+        if isinstance(specs, MoeSpecs) != bool(model.experts):
+            fix = "MoeSpecs(...) or roles" if model.experts else "--experts and --top-k"
+            raise ValueError(
+                f"--layout is a {type(specs).__name__}, but the model has "
+                f"{'' if model.experts else 'no '}experts. Pass {fix}."
+            )
+        if isinstance(specs, MoeSpecs):
+            return LayerSpecs(specs.dense(fused=model.dense.gated), specs)
+        return LayerSpecs(specs) if isinstance(specs, MlpSpecs) else specs
     options: dict[str, Any] = {}
     if text is None:
         for axis in (axis for axis, size in mesh.items() if size > 1):
@@ -83,7 +129,7 @@ def parse_layout(text: str | None, mesh: dict[str, int], gated: bool) -> MlpSpec
                     f"--layout has {role!r}, which is no role. Use {', '.join(ROLES)} or fsdp_dim."
                 )
             options[role] = value if role == "fsdp_dim" else value.split("+")
-    return MlpSpecs.from_axes(**options, fused=gated)
+    return specs_for(model, options)
 
 
 def _pairs(flag: str, text: str, example: str) -> dict[str, str]:
@@ -99,7 +145,7 @@ def _pairs(flag: str, text: str, example: str) -> dict[str, str]:
     return found
 
 
-def _parse_specs(text: str) -> MlpSpecs | GemmSpecs:
+def _parse_specs(text: str) -> AnySpecs:
     """Only literals are evaluated."""
     try:
         call = ast.parse(text, mode="eval").body

@@ -1,51 +1,174 @@
-"""The sizes of a model's MLPs, from flags or from a Hugging Face config.json."""
+"""A model's sizes, from a Hugging Face config.json, from MaxText's YAML, or from flags."""
 
+import dataclasses
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from ..checkpoints.hub import text_config
 from ..kernels.files import FileError, read_json
-from ..planning.explain import ModelSizes
+from ..planning.models import Attention, ExpertSizes, Model, ModelSizes
+from .maxtext_config import read_maxtext
 
-_WIDTH = ("hidden_size", "d_model", "n_embd", "dim")
-_HIDDEN = ("intermediate_size", "d_ff", "ffn_dim", "n_inner", "ffn_hidden_size")
-_LAYERS = ("num_hidden_layers", "num_layers", "n_layer", "n_layers")
-_UNGATED = ("bert", "roberta", "gpt2", "gptj", "gpt_neox", "opt", "phi", "starcoder2", "nemotron")
+# Each size under the names that the families give it, and then under MaxText's.
+_KEYS = {
+    "width": ("hidden_size", "d_model", "n_embd", "n_embed", "dim", "base_emb_dim"),
+    "hidden": (
+        *("intermediate_size_mlp", "dense_intermediate_size", "intermediate_size", "d_ff"),
+        *("ffn_dim", "n_inner", "ffn_hidden_size", "base_mlp_dim"),
+    ),
+    "layers": ("num_hidden_layers", "num_layers", "n_layer", "n_layers", "base_num_decoder_layers"),
+    "heads": ("num_attention_heads", "n_head", "n_heads", "num_heads", "base_num_query_heads"),
+    "kv_heads": (
+        *("num_key_value_heads", "num_kv_heads", "n_kv_heads", "kv_n_heads", "n_head_kv"),
+        *("multi_query_group_num", "base_num_kv_heads"),
+    ),
+    "head_size": ("head_dim", "kv_channels", "d_kv"),
+    "vocabulary": ("vocab_size", "padded_vocab_size"),
+    "experts": ("num_local_experts", "num_experts", "n_routed_experts", "moe_num_experts"),
+    "top_k": ("num_experts_per_tok", "experts_per_token", "moe_top_k", "moe_topk", "moe_k"),
+    "expert_hidden": (
+        *("moe_intermediate_size", "expert_intermediate_size", "base_moe_mlp_dim"),
+        *("intermediate_size", "ffn_hidden_size", "base_mlp_dim"),
+    ),
+    "shared_hidden": ("shared_expert_intermediate_size", "shared_intermediate_size"),
+    "shared": (
+        "n_shared_experts",
+        "num_shared_experts",
+        "moe_num_shared_experts",
+        "shared_experts",
+    ),
+    "first_dense": (
+        *("first_k_dense_replace", "num_dense_layers", "moe_layer_start_index"),
+        "first_num_dense_layers",
+    ),
+    "period": ("decoder_sparse_step", "interleave_moe_layer_step", "expert_layer_period"),
+}
+FLAGS = ("width", "hidden", "layers", "heads", "kv_heads", "vocabulary", "experts", "top_k")
+# These families have no gate, and most make F four times D unless they say otherwise.
+_UNGATED = (
+    *("bert", "roberta", "gpt2", "gptj", "gpt_neo", "gpt_neox", "gpt_bigcode", "opt", "phi", "mpt"),
+    *("starcoder2", "nemotron", "falcon", "RefinedWeb", "RefinedWebModel", "bloom", "persimmon"),
+)
+_TIED = ("gemma", "gpt2", "gpt_bigcode", "t5", "falcon", "bloom", "opt", "mpt", "starcoder2")
+_MAX_LAYERS = 2**16
 
 
-def choose_sizes(
-    path: Path | None,
-    width: int | None,
-    hidden: int | None,
-    layers: int | None,
-    ungated: bool,
-) -> ModelSizes:
-    """Sizes that are given win over those in the config at `path`."""
+def choose_model(path: Path | None, given: Mapping[str, int | None], ungated: bool) -> Model:
+    """The sizes in `given`, which has `FLAGS`, win over those in the config at `path`."""
+    if path is None and (given["width"] is None or given["hidden"] is None):
+        raise ValueError("The sizes are missing. Pass --width and --hidden, or --config.")
     if path is None:
-        if width is None or hidden is None:
-            raise ValueError("The sizes are missing. Pass --width and --hidden, or --config.")
-        return ModelSizes(width, hidden, layers or 1, not ungated)
+        return _Config(path, {}, dict(given) | {"expert_hidden": given["hidden"]}).model(ungated)
     path = path / "config.json" if path.is_dir() else path
-    config = text_config(read_json(path))
+    if path.suffix.lower() in (".yml", ".yaml"):
+        return _Config(path, read_maxtext(path), given).model(ungated)
+    outer = read_json(path)
+    values = {"tie_word_embeddings": outer.get("tie_word_embeddings")} | text_config(outer)
+    for part in ("attn_config", "ffn_config"):  # As DBRX and MPT nest them.
+        values = (nested if isinstance(nested := values.get(part), dict) else {}) | values
+    return _Config(path, values, given).model(ungated)
 
-    def size(keys: tuple[str, ...], flag: str, default: int | None = None) -> int:
-        key = next((key for key in keys if config.get(key) is not None), None)
-        value: Any = default if key is None else config[key]
+
+@dataclasses.dataclass(frozen=True)
+class _Config:
+    path: Path | None
+    values: Mapping[str, Any]
+    given: Mapping[str, int | None]
+
+    @property
+    def family(self) -> str:
+        return str(self.values.get("model_type"))
+
+    def size(self, name: str, default: int | None = None) -> int:
+        """A name of `_KEYS`, or a key. It may be 0 only if `default` is."""
+        if given := self.given.get(name):
+            return given
+        keys = _KEYS.get(name, (name,))
+        fix = f"Pass --{name.replace('_', '-')}." if name in FLAGS else "Mend it."
+        key = next((key for key in keys if self.values.get(key) is not None), None)
+        value = default if key is None else self.values[key]
         if value is None:
-            raise FileError(f"{path} has none of {', '.join(keys)}. Pass {flag}.")
-        if type(value) not in (int, float) or not 0 < value < 2**40 or value % 1:
+            where = (
+                f"{self.path} has none of {', '.join(keys)}" if self.path else "A size is missing"
+            )
+            raise FileError(f"{where}. {fix}")
+        least = int(default != 0)
+        if type(value) not in (int, float) or not least <= value < 2**40 or value % 1:
+            shown = f"{value!r:.60}" if isinstance(value, str | int | float) else "a collection"
             raise FileError(
-                f"{path} has {key}={value!r:.60}, not a whole number from 1 up. Pass {flag}."
+                f"{self.path} has {key}={shown}, not a whole number from {least} up. {fix}"
             )
         return int(value)
 
-    width = width or size(_WIDTH, "--width")
-    hidden = hidden or size(_HIDDEN, "--hidden", 4 * width if "n_embd" in config else None)
-    if layers is None:
-        layers = size(_LAYERS, "--layers", 1)
-        if config.get("is_encoder_decoder"):
-            layers += size(("num_decoder_layers",), "--layers", layers)
-    gated = config.get("model_type") not in _UNGATED
-    if "d_ff" in config:  # T5 has both forms.
-        gated = str(config.get("feed_forward_proj")).startswith("gated")
-    return ModelSizes(width, hidden, layers, gated and not ungated)
+    def model(self, ungated: bool) -> Model:
+        values, width, layers = self.values, self.size("width"), self.size("layers", 1)
+        if values.get("is_encoder_decoder") and not self.given["layers"]:
+            layers += self.size("num_decoder_layers", layers)
+        gated = self.family not in _UNGATED
+        if "d_ff" in values:  # T5 has both forms.
+            gated = str(values.get("feed_forward_proj")).startswith("gated")
+        if isinstance(values.get("mlp_activations"), list):
+            gated = len(values["mlp_activations"]) > 1
+        gated &= not ungated
+
+        experts = self._experts(ModelSizes(width, 0, layers, gated))
+        layers -= experts.layers if experts else 0
+        usual = self.size("expansion_ratio", 4) * width
+        usual_or_none = usual if self.family in _UNGATED or "n_embd" in values else None
+        hidden = self.size("hidden", usual_or_none if layers else 0)
+        if self.family == "qwen" and not self.given["hidden"]:  # It counts gate and up together.
+            hidden //= 2
+        if experts and not layers and hidden == experts.hidden:  # The key was the experts'.
+            hidden = 0
+        tied = values.get("tie_word_embeddings", values.get("logits_via_embedding"))
+        return Model(
+            ModelSizes(width, hidden, layers, gated),
+            experts,
+            self._attention(width),
+            self.size("vocabulary", 0),
+            self.family.startswith(_TIED) if tied is None else bool(tied),
+        )
+
+    def _experts(self, whole: ModelSizes) -> ExpertSizes | None:
+        if (experts := self.size("experts", 0)) < 2:
+            return None
+        if whole.layers > _MAX_LAYERS:
+            raise ValueError(f"The model has over {_MAX_LAYERS} layers. Pass --layers.")
+        hidden, top_k = self.size("expert_hidden"), self.size("top_k")
+        if top_k > experts:
+            raise ValueError(f"Each token is to take {top_k} of {experts} experts. Pass --top-k.")
+        shared = self.size("shared_hidden", 0) or hidden * self.size("shared", 0)
+        layers = sum(map(self._has_experts, range(whole.layers)))
+        return ExpertSizes(
+            whole.width,
+            hidden,
+            layers,
+            whole.gated,
+            experts=experts,
+            top_k=top_k,
+            shared_hidden=hidden if self.family.startswith("llama4") else shared,
+        ) if layers else None  # fmt: skip
+
+    def _has_experts(self, layer: int) -> bool:
+        lists = {key: value for key, value in self.values.items() if isinstance(value, list)}
+        if "moe_layers" in lists:
+            return layer in lists["moe_layers"]
+        if kinds := lists.get("mlp_layer_types") or lists.get("moe_layer_freq"):
+            return kinds[min(layer, len(kinds) - 1)] not in ("dense", 0)
+        if layer < self.size("first_dense", 0) or layer in lists.get("mlp_only_layers", ()):
+            return False
+        period = self.size("period", 1)
+        offset = self.size("expert_layer_offset", 0) if "expert_layer_offset" in self.values else -1
+        return (layer - offset) % period == 0 and layer % self.size("moe_layer_freq", 1) == 0
+
+    def _attention(self, width: int) -> Attention | None:
+        if not (heads := self.size("heads", 0)):
+            return None
+        if kv_rank := self.size("kv_lora_rank", 0):
+            rope = self.size("qk_rope_head_dim")
+            sizes = self.size("qk_nope_head_dim") + rope, self.size("v_head_dim")
+            return Attention(heads, heads, *sizes, self.size("q_lora_rank", 0), kv_rank, rope)
+        one = self.values.get("multi_query") and not self.values.get("new_decoder_architecture")
+        size = self.size("head_size", max(width // heads, 1))
+        return Attention(heads, 1 if one else self.size("kv_heads", heads), size, size)

@@ -15,7 +15,7 @@ def matmul_seconds(chip: Chip, sizes: tuple[int, ...], dtype: jnp.dtype, more: i
     """`[M, K] @ [K, N]`, which also reads and writes `more` bytes."""
     m, k, n = sizes
     moved = (m * k + k * n + m * n) * dtype.itemsize + more
-    arithmetic = math.prod(sizes) * dtype.itemsize / chip.flops
+    arithmetic = 2 * math.prod(sizes) / (chip.rate(dtype) or 2 * chip.flops / dtype.itemsize)
     return max(arithmetic, moved / chip.bandwidth) + MATMUL_SECONDS
 
 

@@ -2,13 +2,16 @@
 
 import dataclasses
 import math
+from typing import Any
 
+from ..ops.call import Arrays, Call
 from ..ops.gemm_arrays import GemmArrays
-from ..ops.gemm_schedule import GemmCall
+from ..ops.gemm_schedule import GemmCall, schedule_gemm
 from ..ops.mlp_arrays import MlpArrays
-from ..ops.mlp_schedule import MlpCall, MlpSchedule, MlpSizes
+from ..ops.mlp_schedule import MlpCall, MlpSchedule, MlpSizes, schedule_mlp
+from ..ops.moe_arrays import MoeArrays
+from ..ops.moe_schedule import MoeCall, MoeSchedule, schedule_moe
 from ..sharding.layouts import flat
-from .tracing import Trace
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,11 +32,32 @@ class Footprint:
         return layers * (2 * self.weights + self.kept) + self.working
 
 
-def footprint(traced: Trace) -> Footprint:
-    if isinstance(traced.arrays, GemmArrays):
-        return _of_gemm(traced.call, traced.arrays, traced.schedule.chunks.count)
-    assert isinstance(traced.schedule, MlpSchedule)
-    return _of_mlp(traced.call, traced.arrays, traced.schedule)
+def footprint(call: Call[Any, Any], arrays: Arrays) -> Footprint:
+    if isinstance(arrays, GemmArrays):
+        return _of_gemm(call, arrays, schedule_gemm(call, arrays).chunks.count)
+    if isinstance(arrays, MoeArrays):
+        return _of_moe(call, arrays, schedule_moe(call, arrays))
+    return _of_mlp(call, arrays, schedule_mlp(call, arrays))
+
+
+def _of_moe(call: MoeCall, arrays: MoeArrays, schedule: MoeSchedule) -> Footprint:
+    size, plan, count = call.dtype.itemsize, call.plan, call.mesh_sizes.count
+    (experts, f, d), parts, chunks = arrays.wo.shape, 1 + arrays.gated, schedule.chunks
+    wi, wo = (experts * f * d // count(flat(weight.stored)) for weight in (plan.wi, plan.wo))
+    f //= count(plan.tensor)
+    matrix = experts // count(plan.expert) * d * f
+    x = math.prod(call.mesh_sizes.block(arrays.x.shape, plan.x.stored))
+    gathered = math.prod(count(step.axes) for step in schedule.tokens.x.gather.steps)
+    # The buffers have room for any routing. They hold dy, x (and then dx) and the hidden value.
+    rows, saves = chunks[0].rows, call.options.save == "preact"
+    working = x + rows * (2 * d + f + parts * f * (not saves))
+    working += 2 * x * gathered * (gathered > 1) // len(chunks)
+    # The gathered weights, and one whole gradient at a time.
+    working += matrix * (parts * plan.wi.gather.travels + 2 * plan.wo.gather.travels)
+    if len(chunks) > 1:  # The next chunk is on its way, and the gradients are summed in f32.
+        working += rows * d + (parts + 1) * matrix * 4 // size
+    kept = x + saves * parts * f * sum(chunk.rows for chunk in chunks)
+    return Footprint((parts * wi + wo) * size, kept * size, working * size)
 
 
 def _of_mlp(call: MlpCall, arrays: MlpArrays, schedule: MlpSchedule) -> Footprint:

@@ -1,12 +1,15 @@
-"""`audit` on MaxText's own training steps, compiled for 8 CPU devices. `.ci/maxtext` runs these."""
+"""`audit` and `explain` on MaxText's own steps and configs, on 8 CPU devices. `.ci/maxtext` runs these."""
 
 import importlib
+import json
 
 import jax
 import pytest
 from jax.sharding import PartitionSpec as P
 
 import shardmap
+from shardmap import cli
+from shardmap.cli.model_sizes import FLAGS, choose_model
 
 pytestmark = pytest.mark.maxtext
 
@@ -106,3 +109,31 @@ def test_a_wrong_constraint_is_the_first_finding(steps, monkeypatch, kind, hidde
 
         monkeypatch.setattr(linears.MlpBlock, "__init__", with_wrong_constraint)
     assert audit(steps, "DENSE", **settings).findings[0].kind == kind
+
+
+@pytest.mark.parametrize(
+    ("name", "billions"),
+    [
+        ("llama3.1-405b", 405.9),
+        ("deepseek3-671b", 671),
+        ("llama4-17b-128e", 400),
+        ("qwen3-235b-a22b", 235),
+        ("gpt-oss-120b", 116.8),
+        ("deprecated/mixtral-8x7b", 46.7),
+    ],
+)
+def test_explain_reads_its_models(steps, name, billions):
+    model = choose_model(steps.CONFIGS / f"models/{name}.yml", dict.fromkeys(FLAGS), False)
+    assert model.parameters / 1e9 == pytest.approx(billions, rel=0.005)
+
+
+def test_it_takes_the_flags_of_a_search(steps, capsys):
+    model = str(steps.CONFIGS / "models/llama3.1-8b.yml")
+    assert cli.main(["explain", "--search", "--devices=8", "--json", "--config", model]) == 0
+    found = json.loads(capsys.readouterr().out)["candidates"]
+    split = next(c for c in found if "tensor" in c["mesh"] and "fsdp" in c["mesh"])
+    for candidate in (found[0], split):
+        config = steps.configure(**candidate["maxtext"])
+        mesh = steps.maxtext_utils.get_mesh_from_config(config, jax.devices())
+        assert [(a, n) for a, n in mesh.shape.items() if n > 1] == list(candidate["mesh"].items())
+        assert config.global_batch_size_to_train_on == candidate["batch"]

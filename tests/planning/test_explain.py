@@ -5,14 +5,14 @@ import json
 import jax
 import numpy as np
 import pytest
-from helpers import abstract, lower_step, make_mesh
+from helpers import abstract, lower_moe, lower_step, make_mesh
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import shardmap
-from shardmap import GemmSpecs, MlpSpecs, cli
+from shardmap import GemmSpecs, MlpSpecs, MoeSpecs, cli
 
 SMALL = ["--width", "16", "--hidden", "32", "--sequence", "8"]
 
@@ -68,6 +68,66 @@ def test_weights_and_kept_memory_are_those_of_a_real_call(explain, save):
     assert (memory["weights"], memory["weights"] + memory["kept"]) == (3 * 16 * 32 * 2 // 8, held)
 
 
+@pytest.mark.parametrize("printed", [False, True])
+def test_experts_agree_with_the_compiled_program(explain, printed):
+    specs = MoeSpecs.from_axes(fsdp="fsdp", expert="ep", tensor="tp")
+    flags = ["--experts=4", "--top-k=2", "--transport=gather", "--dtype=f32"]
+    found = explain("--mesh=fsdp=2,ep=2,tp=2", *flags, *SMALL, *["--layout", str(specs)] * printed)
+    mesh = make_mesh(fsdp=2, ep=2, tp=2)
+    compiled = shardmap.audit(lower_moe(specs, mesh, (8, 8), 16, 32, 4, 2, dtype="float32"))
+    assert (found["specs"], found["bytes"]) == (str(specs), compiled.bytes)
+    assert found["expert_layer"]["blocks"]["wi"]["block"] == [2, 8, 16]
+
+
+def test_the_keys_of_the_first_release_stay(explain):
+    found = explain("--mesh", "fsdp=8", *SMALL)
+    assert found.keys() >= {
+        *("format", "version", "specs", "mesh", "model", "chip", "dtype", "collectives", "overlap"),
+        *("bytes", "modelled_memory", "modelled_seconds", "blocks", "notes"),
+    }
+    assert found["model"] == {"width": 16, "hidden": 32, "layers": 1, "gated": True}
+    assert found["modelled_memory"].keys() == {"weights", "kept", "working", "total"}
+    assert found["modelled_seconds"]["forward"].keys() == {"compute", "exposed"}
+
+
+@pytest.mark.parametrize(
+    "typed",
+    [
+        ["--mesh", "data=4,fsdp=-1", "--devices", "64", "--chip", "v5p"],
+        ["--mesh", "data=4", "--mesh", "fsdp=16", "--chip", "TPU v5p", "--dtype", "bf16"],
+        ["--mesh", "data=-1 fsdp=16", "--chip", "v5p-128", "--dtype", "BFloat16"],
+    ],
+)
+def test_flags_as_people_type_them(explain, typed):
+    want = explain(
+        "--mesh", "data=4,fsdp=16", "--chip", "v5p", "--node=64", "--width=64", *SMALL[2:]
+    )
+    assert explain(*typed, "--width=64", *SMALL[2:]) | {"links": None} == want | {"links": None}
+
+
+@pytest.mark.parametrize(
+    ("typed", "chip", "devices"),
+    [("v5litepod-16", "v5e", 16), ("v4-32", "v4", 16), ("tpu7x-8", "7x", 8), ("H100x4", "h100", 4)],
+)
+def test_a_chip_with_a_size(explain, typed, chip, devices):
+    found = explain("--mesh", "data=-1", "--chip", typed, *SMALL)
+    assert (found["chip"], found["mesh"]) == (chip, {"data": devices})
+
+
+def test_links_between_nodes_are_slower_and_fsdp_is_hidden(explain):
+    def exposed(mesh, *flags):
+        sizes = "--width=8192", "--hidden=28672", "--overlap=false", "--batch=16"
+        return explain("--mesh", mesh, *sizes, *flags)["modelled_seconds"]["forward"]["exposed"]
+
+    # y is [8 x 8192, 8192] in bf16. It is summed over 8 devices, at 450 GB/s or at 50.
+    sent, hops = 2 * 7 / 8 * 8 * 8192 * 8192 * 2, 14 * 5e-6
+    assert exposed("dp=2,tp=8") == pytest.approx(sent / 450e9 + hops)
+    assert exposed("dp=2,tp=8", "--node=1") == pytest.approx(sent / 50e9 + hops)
+    assert exposed("dp=2,tp=8", "--node=1", "--network=25") == pytest.approx(sent / 25e9 + hops)
+    assert exposed("tp=8,dp=2") > 1.2 * exposed("dp=2,tp=8")
+    assert exposed("fsdp=16") == 0 < exposed("fsdp=16", "--sequence=128")
+
+
 def test_the_text(capsys):
     flags = ["--mesh", "data=2,tensor_sequence=4", "--width=8192", "--hidden=28672", "--layers=80"]
     assert cli.main(["explain", *flags]) == 0
@@ -105,6 +165,16 @@ def test_sizes_from_a_config(explain, tmp_path, config, want):
         (["--mesh", "a=2", "--layout", "zero=a", *SMALL], "no role"),
         (["--mesh", "a=2", "--layout", "data=b", *SMALL], "'b'"),
         (["--mesh", "a=2", "--layout", "GemmSpecs(P(exit()),P(),P())", *SMALL], "cannot be read"),
+        ([*SMALL], "Pass --mesh"),
+        (["--mesh", "fsdp=-1", *SMALL], "Pass --devices"),
+        (["--mesh", "dp=-1,fsdp=-1", "--devices=8", *SMALL], "all but one"),
+        (["--mesh", "dp=3,fsdp=-1", "--devices=8", *SMALL], "do not divide 8"),
+        (["--mesh", "dp=2", "--devices=8", *SMALL], "--mesh has 2 devices"),
+        (["--mesh", "dp=2", "--batch=4", "--microbatches=3", *SMALL], "do not divide a batch of 4"),
+        (["--mesh", "ep=2", "--experts=4", *SMALL], "Pass --top-k"),
+        (["--mesh", "ep=2", "--experts=4", "--top-k=5", *SMALL], "5 of 4 experts"),
+        (["--mesh", "ep=4", "--experts=6", "--top-k=1", *SMALL], "divide"),
+        (["--mesh", "a=2", "--layout", str(MoeSpecs.from_axes(expert="a")), *SMALL], "no experts"),
         (["--mesh", "data=2"], "--width and --hidden, or --config"),
         (["--mesh", "data=2", "--config", "absent.json"], "cannot be read"),
     ],

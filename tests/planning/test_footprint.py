@@ -2,16 +2,30 @@
 
 import jax.numpy as jnp
 import pytest
-from helpers import abstract_mlp, lower_loss, make_mesh
+from helpers import abstract_mlp, lower_loss, lower_moe, make_mesh
 
 import shardmap
-from shardmap import MlpSpecs
+from shardmap import MlpSpecs, MoeSpecs
 from shardmap.kernels.hardware import CHIPS
-from shardmap.ops.options import Options
-from shardmap.planning.explain import ModelSizes, explain
+from shardmap.ops.options import MoeOptions, Options
+from shardmap.planning.explain import explain
+from shardmap.planning.links import Links
+from shardmap.planning.models import Attention, ExpertSizes, Model, ModelSizes
+from shardmap.planning.search import specs_for
+from shardmap.planning.steps import StepModel, Training
 from shardmap.tuning import offline
 
 pytestmark = pytest.mark.cuda_plugin
+
+
+def counted(compiled):
+    count = compiled.memory_analysis()
+    held = count.argument_size_in_bytes + count.output_size_in_bytes - count.alias_size_in_bytes
+    return held + count.temp_size_in_bytes
+
+
+def h100s(mesh):
+    return Links.of(CHIPS["h100"], dict(mesh.shape))
 
 
 @pytest.mark.parametrize(
@@ -31,8 +45,65 @@ def test_one_layer(sequence, d, f, roles, options):
     tokens = 8, sequence
     args = abstract_mlp(specs, mesh, tokens, d, f)
     lowered = lower_loss(lambda *a: shardmap.mlp(*a, specs, **options), *args.values())
-    count = lowered.compile().memory_analysis()
-    compiled = count.argument_size_in_bytes + count.output_size_in_bytes + count.temp_size_in_bytes
     settings = Options(dtype=jnp.bfloat16, **options)
-    model = explain(specs, dict(mesh.shape), ModelSizes(d, f), tokens, CHIPS["h100"], settings)
-    assert model.memory.total(1) == pytest.approx(compiled, rel=0.15)
+    model = explain(specs, h100s(mesh), ModelSizes(d, f), tokens, settings)
+    assert model.memory.total(1) == pytest.approx(counted(lowered.compile()), rel=0.15)
+
+
+# The formulas were fitted to other layouts and sizes than those below. Keep it so.
+
+
+@pytest.mark.parametrize(
+    ("axes", "sizes", "options"),
+    [
+        ({"data": 2, "expert": 4}, (4096, 3072, 1536, 64, 2), {}),
+        ({"fsdp": 4, "expert": 2}, (8192, 1024, 512, 32, 8), {"capacity_factor": 2}),
+        ({"tensor": 2, "expert": 4}, (4096, 4096, 4096, 16, 2), {"save": "nothing"}),
+    ],
+    ids=["ragged", "gather", "tensor"],
+)
+def test_a_layer_of_experts_and_its_bytes(axes, sizes, options):
+    (sequence, d, f, e, k), mesh = sizes, shardmap.offline_mesh(axes)
+    specs = MoeSpecs.from_axes(**{axis: axis for axis in axes})
+    compiled = lower_moe(specs, mesh, (8, sequence), d, f, e, k, **options).compile()
+    settings = MoeOptions(dtype=jnp.bfloat16, **options)
+    layer = ExpertSizes(d, f, experts=e, top_k=k)
+    model = explain(specs, h100s(mesh), layer, (8, sequence), settings)
+    print(
+        "RATIO",
+        model.memory.total(1) / counted(compiled),
+        model.plan.bytes,
+        shardmap.audit(compiled).bytes,
+    )
+    assert model.memory.total(1) == pytest.approx(counted(compiled), rel=0.15)
+    assert model.plan.bytes == shardmap.audit(compiled).bytes
+
+
+LLAMA_70B = Model(ModelSizes(8192, 28672, 20), None, Attention(64, 8, 128, 128), 128256)
+SMALL = Model(ModelSizes(3072, 8192, 28), None, Attention(24, 8, 128, 128), 65536)
+EXPERTS = Model(
+    ModelSizes(4096, 0, 0),
+    ExpertSizes(4096, 3584, 8, experts=16, top_k=2),
+    Attention(32, 8, 128, 128),
+    32000,
+)
+
+
+@pytest.mark.parametrize(
+    ("model", "axes", "tokens", "remat", "microbatches"),
+    [
+        (LLAMA_70B, {"fsdp": 8, "tensor_sequence": 4}, (16, 8192), "save_dot_except_mlp", 1),
+        (SMALL, {"data": 2, "fsdp": 4}, (96, 4096), "full", 3),
+        (EXPERTS, {"fsdp": 4, "expert": 2}, (8, 8192), "minimal", 1),
+    ],
+    ids=["32_devices", "microbatches", "experts"],
+)
+def test_a_whole_step(model, axes, tokens, remat, microbatches):
+    from whole_step import lower_step
+
+    mesh, roles = shardmap.offline_mesh(axes), {axis: axis for axis in axes}
+    training = Training(*tokens, MoeOptions(dtype=jnp.float16), remat, microbatches)
+    step = StepModel(model, specs_for(model, roles), h100s(mesh)).step(training)
+    compiled = lower_step(model, mesh, roles, training).compile()
+    print("RATIO", step.bytes / counted(compiled), shardmap.audit(compiled).findings[:1])
+    assert step.bytes == pytest.approx(counted(compiled), rel=0.15)

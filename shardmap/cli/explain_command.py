@@ -1,0 +1,144 @@
+"""`shardmap explain`."""
+
+import argparse
+import json
+import math
+from pathlib import Path
+
+from ..auditing.hlo_text import MAX_DEVICES
+from ..kernels.hardware import CHIPS
+from ..ops.options import MoeOptions, Overlap
+from ..planning import plots
+from ..planning.links import Links
+from ..planning.models import Model
+from ..planning.reports import LayoutReport, SearchReport
+from ..planning.search import search
+from ..planning.steps import OPTIMIZERS, REMATS, Training
+from .flag_values import DTYPE, parse_chip, parse_layout, parse_mesh, positive, positive_number
+
+_OVERLAPS: dict[str, Overlap] = {"auto": "auto", "true": True, "false": False}
+_PLOTS = (".png", ".svg", ".pdf")
+
+
+def add_flags(command: argparse.ArgumentParser) -> None:
+    command.set_defaults(run=run)
+    add = command.add_argument_group("the model").add_argument
+    add("--config", type=Path, help="a Hugging Face config.json or its folder, or MaxText's YAML")
+    add("--width", type=positive, help="D, the model width")
+    add("--hidden", type=positive, help="F, the hidden width, or a GEMM's output width")
+    add("--layers", type=positive, help="how many layers (default: 1)")
+    add("--ungated", action="store_true", help="an MLP with no gate")
+    add("--heads", type=positive, help="attention's query heads")
+    add("--kv-heads", type=positive, help="its key and value heads (default: as many)")
+    add("--vocabulary", type=positive, help="the rows of the embedding")
+    add("--experts", type=positive, help="E, the experts in a layer")
+    add("--top-k", type=positive, help="how many of them each token takes")
+
+    add = command.add_argument_group("the cluster").add_argument
+    add(
+        "--chip",
+        default="h100",
+        type=parse_chip,
+        help=f"one of {', '.join(CHIPS)}, or with a size, as in v5p-128 (default: h100)",
+    )
+    add("--devices", type=positive, help="how many, for --search or a -1 in --mesh")
+    add("--node", type=positive, help="the devices in a node or a slice (default: the chip's)")
+    add("--network", type=positive_number, help="GB/s from a device to other nodes")
+
+    add = command.add_argument_group("the layout").add_argument
+    add("--mesh", action="append", help="axes and sizes, as in data=2,fsdp=4; may be repeated")
+    add(
+        "--layout",
+        help="each role's axes, as in fsdp=fsdp+expert,tensor=tp, or a printed MlpSpecs(...), "
+        "MoeSpecs(...) or GemmSpecs(...) (default: the roles that the axes are named for)",
+    )
+    add("--search", action="store_true", help="rank the layouts that fit, in place of those two")
+    add("--top", type=positive, default=8, help="how many a search lists (default: 8)")
+    add("--plot", type=Path, help=f"also draw a search in a {', '.join(_PLOTS)} file")
+
+    add = command.add_argument_group("the step").add_argument
+    add("--batch", type=positive, help="sequences in all (default: one for each device)")
+    add("--sequence", type=positive, default=8192, help="tokens in each (default: 8192)")
+    add("--microbatches", type=positive, help="(default: 1, or in a search the fewest that fit)")
+    add("--remat", choices=REMATS, help="what each layer saves (default: as --save, or any)")
+    add("--optimizer", default="adam", type=str.lower, choices=list(OPTIMIZERS))
+    add("--weight-dtype", default="float32", help="of weights, gradients and optimiser", **DTYPE)
+    add("--dtype", default="bfloat16", **DTYPE)
+    add("--overlap", default="auto", type=str.lower, choices=list(_OVERLAPS))
+    add("--save", default="preact", choices=["preact", "nothing"])
+    add("--chunks", type=positive, default=1)
+    add("--capacity-factor", type=positive_number, help="as for moe (default: drop no token)")
+    add("--transport", default="auto", choices=["auto", "ragged", "gather"])
+    command.add_argument("--json", action="store_true", help="print JSON")
+
+
+def run(args: argparse.Namespace) -> int:
+    from .model_sizes import FLAGS, choose_model
+
+    links = _links(args)
+    model = choose_model(args.config, {name: getattr(args, name) for name in FLAGS}, args.ungated)
+    options = MoeOptions(
+        dtype=args.dtype,
+        overlap=_OVERLAPS[args.overlap],
+        save=args.save,
+        chunks=args.chunks,
+        capacity_factor=args.capacity_factor,
+        transport=args.transport,
+    )
+    turns = args.microbatches or 1
+    training = Training(
+        args.batch or turns * math.prod(links.mesh.values()),
+        args.sequence,
+        options,
+        args.remat or REMATS[args.save == "nothing"],
+        turns,
+        args.optimizer,
+        args.weight_dtype,
+    )
+    report: SearchReport | LayoutReport
+    if args.search:
+        report = _search(args, model, links, training)
+    else:
+        report = LayoutReport.of(
+            model, parse_layout(args.layout, links.mesh, model), links, training
+        )
+    print(json.dumps(report.to_dict(), indent=2) if args.json else report)
+    return int(isinstance(report, SearchReport) and not report.fitting)
+
+
+def _links(args: argparse.Namespace) -> Links:
+    chip, in_name = args.chip
+    devices = args.devices or in_name
+    if args.search and (args.mesh or args.layout):
+        raise ValueError("--search chooses the mesh and the layout. Pass --devices in their place.")
+    if args.search and not 0 < (devices or 0) <= MAX_DEVICES:
+        raise ValueError(f"--search needs a device count. Pass --devices, up to {MAX_DEVICES}.")
+    if not args.search and (args.plot or not args.mesh):
+        raise ValueError(
+            "Pass --mesh, as in --mesh data=2,fsdp=4, or --search, which --plot draws."
+        )
+    mesh = {"data": devices} if args.search else parse_mesh(args.mesh, devices)
+    if args.devices not in (None, count := math.prod(mesh.values())):
+        raise ValueError(
+            f"--mesh has {count} devices, and --devices is {devices}. Make one size -1."
+        )
+    node = args.node or (in_name if chip.platform == "tpu" else None) or chip.largest_node
+    return Links(chip, mesh, node, args.network * 1e9 if args.network else chip.network)
+
+
+def _search(
+    args: argparse.Namespace, model: Model, links: Links, training: Training
+) -> SearchReport:
+    if args.plot and args.plot.suffix.lower() not in _PLOTS:
+        raise ValueError(f"--plot is {args.plot}. End it with one of {', '.join(_PLOTS)}.")
+    remats = (args.remat,) if args.remat else REMATS[args.save == "nothing" :]
+    ranked = search(model, links, training, remats, args.microbatches)
+    if not ranked:
+        raise ValueError(
+            f"No mesh of {math.prod(links.mesh.values())} devices divides this model and a batch of "
+            f"{training.batch}. Change --batch, --microbatches or --devices."
+        )
+    report = SearchReport(model, ranked, args.top)
+    if args.plot and report.fitting:
+        plots.save(ranked, min(args.top, len(report.fitting)), report.title, args.plot)
+    return report

@@ -1,0 +1,80 @@
+"""Reads MaxText's YAML, with the files that it builds on. MaxText itself is never imported."""
+
+import importlib.util
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from ..kernels.files import FileError, read_bytes
+
+MAX_BYTES = 2**20
+_MAX_BASES = 16
+# What base.yml has, for a model's file that leaves these to it.
+_DEFAULTS = {
+    "base_num_query_heads": 16,
+    "base_num_kv_heads": 16,
+    "base_num_decoder_layers": 16,
+    "head_dim": 128,
+    "vocab_size": 32000,
+    "num_experts_per_tok": 1,
+    "kv_lora_rank": 512,
+    "qk_nope_head_dim": 128,
+    "qk_rope_head_dim": 64,
+    "v_head_dim": 128,
+}
+
+
+def read_maxtext(path: Path) -> dict[str, Any]:
+    """As in MaxText, a file wins over its `base_config`, and the `model_name`'s file over both."""
+    values, file = _read(path), path
+    base = values.get("base_config")
+    for _ in range(_MAX_BASES):
+        found = _find(file, str(base), path) if isinstance(base, str) else None
+        if found is None or found == file:
+            break
+        own = _read(file := found)
+        values, base = own | values, own.get("base_config")
+    name = values.get("model_name", "default")
+    if isinstance(name, str) and name not in ("default", path.stem):
+        values |= _read(_find(path, f"models/{name}.yml", path) or path)
+    if values.get("global_parameter_scale", 1) != 1:
+        raise FileError(
+            f"{path} has a global_parameter_scale. Write the scaled sizes in its place."
+        )
+    values = _DEFAULTS | values
+    if values.get("attention_type") != "mla":
+        del values["kv_lora_rank"]
+    if values.get("base_moe_mlp_dim") == -1:
+        del values["base_moe_mlp_dim"]
+    return values
+
+
+def _find(beside: Path, name: str, config: Path) -> Path | None:
+    """In the folders above a file, or in an installed MaxText. Only base.yml may be missing."""
+    spec = importlib.util.find_spec("maxtext")
+    installed = [
+        Path(folder, "configs") for folder in spec and spec.submodule_search_locations or ()
+    ]
+    for folder in (*beside.resolve().parents[:3], *installed):
+        for file in (folder / name, folder / name.replace("models/", "models/deprecated/")):
+            if file.is_file():
+                return file
+    if name == "base.yml":
+        return None
+    raise FileError(
+        f"{config} builds on {name[:200]}, which is not beside it. Pass the model's own file, from "
+        "MaxText's configs/models."
+    )
+
+
+def _read(path: Path) -> dict[str, Any]:
+    data = read_bytes(path, MAX_BYTES)
+    try:
+        found = yaml.safe_load(data)
+    except (yaml.YAMLError, ValueError, RecursionError) as error:
+        reason = " ".join(str(error).split())[:300]
+        raise FileError(f"{path} is not valid YAML ({reason}). Mend or replace it.") from error
+    if not isinstance(found, dict):
+        raise FileError(f"{path} does not hold MaxText's settings. Mend or replace it.")
+    return found

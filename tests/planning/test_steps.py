@@ -1,0 +1,108 @@
+"""The model of a whole step, and of a cluster's links."""
+
+import dataclasses
+
+import pytest
+
+from shardmap.kernels.hardware import CHIPS
+from shardmap.ops.options import MoeOptions
+from shardmap.planning.links import Links
+from shardmap.planning.models import Attention, ExpertSizes, Model, ModelSizes
+from shardmap.planning.reports import LayoutReport
+from shardmap.planning.search import specs_for
+from shardmap.planning.steps import REMATS, StepModel, Training
+
+H100 = CHIPS["h100"]
+LLAMA = Model(ModelSizes(8192, 28672, 80), None, Attention(64, 8, 128, 128), 128256)
+MLP = Model(ModelSizes(4096, 14336))
+MOE = Model(ModelSizes(4096, 0, 0), ExpertSizes(4096, 2048, experts=32, top_k=2))
+
+
+def layout(model, **mesh):
+    return model, specs_for(model, {axis: axis for axis in mesh}), Links.of(H100, mesh)
+
+
+def training(batch=64, sequence=8192, remat="minimal", microbatches=1, **options):
+    options = MoeOptions(dtype="bfloat16", overlap=False, **options)
+    return Training(batch, sequence, options, remat, microbatches)
+
+
+@pytest.mark.parametrize(
+    ("kind", "axes", "near", "far", "hops"),
+    [
+        ("all-gather", "b", 3, 0, 3),
+        ("all-gather", "a", 3, 3, 4),  # Two of its eight are in each of four nodes.
+        ("all-gather", "ab", 28, 3, 10),
+        ("reduce-scatter", "ab", 7 / 8, 3 / 32, 10),
+        ("all-reduce", "ab", 14 / 8, 6 / 32, 20),
+        ("all-to-all", "ab", 7 / 32, 24 / 32, 10),
+        ("collective-permute", "a", 0, 1, 1),
+    ],
+)
+def test_links(kind, axes, near, far, hops):
+    links = Links.of(H100, {"a": 8, "b": 4})
+    want = max(near * 2**30 / 450e9, far * 2**30 / 50e9) + hops * 5e-6
+    assert links.seconds(kind, 2**30, tuple(axes)) == pytest.approx(want)
+    assert links.crossing == ["a"]
+
+
+def test_an_axis_that_straddles_nodes_crosses():
+    assert Links.of(H100, {"a": 4, "b": 6}).crossing == ["a", "b"]
+    assert Links.of(CHIPS["v5p"], {"a": 64, "b": 64}).crossing == []
+
+
+@pytest.mark.parametrize(
+    ("model", "mesh", "options"),
+    [
+        (MLP, {"data": 2, "fsdp": 4}, {}),
+        (MLP, {"fsdp": 4, "tensor": 4}, {}),
+        (MLP, {"data": 2, "fsdp": 2, "context": 2, "tensor_sequence": 4}, {}),
+        (MOE, {"data": 2, "fsdp": 2, "expert": 8}, {"transport": "ragged"}),
+        (MOE, {"expert": 4, "tensor_sequence": 2}, {"transport": "gather"}),
+        (MOE, {"expert": 4, "tensor_sequence": 2}, {"transport": "ragged"}),
+        (MOE, {"fsdp": 4, "tensor": 2}, {}),
+    ],
+)
+def test_the_formulas_agree_with_the_traced_plan(model, mesh, options):
+    given, settings = layout(model, **mesh), training(**options)
+    [(_, cost)] = StepModel(*given).layer_costs(settings)
+    [traced] = LayoutReport.of(*given, settings).layers
+    # The formulas have the router, and lack the experts' ids and weights.
+    assert cost.sent == pytest.approx(traced.plan.bytes, rel=0.01 if model.experts else 0)
+    compute = sum(seconds.compute for seconds in traced.seconds.values())
+    assert sum(cost.compute.values()) == pytest.approx(compute, rel=0.05)
+
+
+def test_the_parts_of_a_step():
+    model = StepModel(*layout(LLAMA, fsdp=64))
+    step = model.step(training())
+    share = 4 * LLAMA.parameters // 64
+    assert [step.memory[k] for k in ("weights", "gradients", "optimizer_state")] == [
+        share,
+        share,
+        2 * share,
+    ]
+    # Six operations for each weight and token, but the embedding's, and causal attention 4.5 times.
+    products = 6 * (LLAMA.parameters - 128256 * 8192) + 4.5 * 80 * 2 * 8192 * 8192
+    assert step.seconds["compute"] == pytest.approx(8192 * products / 989e12, rel=0.01)
+    assert step.seconds["exposed_weight_traffic"] < 0.01 * step.time
+    lean = model.step(dataclasses.replace(training(), optimizer="sgd", weight_dtype="bfloat16"))
+    assert (lean.memory["weights"], lean.memory["optimizer_state"]) == (share // 2, 0)
+
+
+def test_remat_and_microbatches_trade_time_for_memory():
+    model = StepModel(*layout(LLAMA, fsdp=64))
+    steps = [model.step(training(128, remat=remat)) for remat in REMATS]
+    assert steps[0].time < steps[1].time < steps[2].time
+    each_token = [8192 * 3 + 2048 + 2 * 28672, 8192 * 3 + 2048, 8192]
+    assert [s.memory["saved_activations"] for s in steps] == [
+        80 * 16384 * 2 * n for n in each_token
+    ]
+    halves = model.step(training(128, microbatches=2))
+    assert 2 * halves.memory["saved_activations"] == steps[0].memory["saved_activations"]
+    assert halves.time > steps[0].time
+
+
+def test_too_few_tokens_cannot_hide_the_weights():
+    step = StepModel(*layout(LLAMA, fsdp=64)).step(training(sequence=256))
+    assert step.seconds["exposed_weight_traffic"] > step.seconds["compute"]
