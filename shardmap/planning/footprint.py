@@ -50,7 +50,9 @@ def _of_moe(call: MoeCall, arrays: MoeArrays, schedule: MoeSchedule) -> Footprin
     gathered = math.prod(count(step.axes) for step in schedule.tokens.x.gather.steps)
     # The buffers have room for any routing. They hold dy, x (and then dx) and the hidden value.
     rows, saves = chunks[0].rows, call.options.save == "preact"
-    working = x + rows * (2 * d + f + parts * f * (not saves))
+    # Where tokens are exchanged, x arrives late, once dy and the hidden value are done with.
+    buffers = d + max(d, f) if schedule.tokens.exchanged else 2 * d + f
+    working = x + rows * (buffers + parts * f * (not saves))
     working += 2 * x * gathered * (gathered > 1) // len(chunks)
     # The gathered weights, and one whole gradient at a time.
     working += matrix * (parts * plan.wi.gather.travels + 2 * plan.wo.gather.travels)

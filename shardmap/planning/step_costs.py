@@ -65,7 +65,7 @@ class Cost:
         parameters: on this device.
         gathered: the weights that it holds whole while it runs.
         kept: from the forward pass to the backward pass.
-        recomputed: what the backward pass makes again, and holds during this layer.
+        restored: what the backward pass makes again, or copies out of a scan's stack, for a layer.
         working: the most that the backward pass of any one part adds to that.
     """
 
@@ -77,7 +77,7 @@ class Cost:
     parameters: float = 0
     gathered: float = 0
     kept: float = 0
-    recomputed: float = 0
+    restored: float = 0
     working: float = 0
 
 
@@ -137,7 +137,7 @@ class CostAdder:
         cost.token_traffic += self._send("reduce-scatter", whole_kv, self.roles.context)
         projections = query + kv + self.x_bytes(width)
         cost.kept += self.x_bytes(width) + projections * (not again)
-        cost.recomputed += self.x_bytes(width) + out + projections * again
+        cost.restored += self.x_bytes(width) + out + projections
         cost.working = max(cost.working, query + out + 2 * whole_kv + self.rows * width * size)
 
     def experts(
@@ -151,7 +151,7 @@ class CostAdder:
         fsdp = without(flat(plan.wo.stored), plan.expert + plan.tensor)
         self._weight(held * (parts + 1) * d * f, fsdp, without(plan.replicas, fsdp))
         self.matrix(Matrix(d, sizes.experts, None), True)
-        self.cost.recomputed += again * schedule.chunks[0].rows * (d + f) * self.dtype.itemsize
+        self.cost.restored += again * schedule.chunks[0].rows * (d + f) * self.dtype.itemsize
         # x travels twice, and y, dy and dx once.
         block = self.x_bytes(d)
         for step in schedule.tokens.x.gather.steps:

@@ -132,7 +132,7 @@ class StepModel:
             "gradients": weights * min(turns, 2),  # A microbatch's, and their running total.
             "optimizer_state": state,
             "saved_activations": sum(count * cost.kept for count, cost in layers),
-            "working": max(cost.gathered + cost.recomputed + cost.working for _, cost in layers),
+            "working": max(cost.gathered + cost.restored + cost.working for _, cost in layers),
         }
         return Step(
             seconds, {k: int(size) for k, size in memory.items()}, int(USABLE * chip.memory)
@@ -169,7 +169,7 @@ class StepModel:
                 adder.mlp(sizes, not saves)
             cost.gathered = gathered  # The footprint has counted them.
             cost.kept += (memory.kept - x) * saves
-            cost.recomputed += x + (memory.kept - x) * (not saves)
+            cost.restored += memory.kept
             cost.working = max(cost.working, memory.working)
         return cost
 

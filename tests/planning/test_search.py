@@ -55,7 +55,7 @@ def test_llama_70b_on_256_h100s(explain):
 
 def test_a_slow_network_keeps_fsdp_inside_a_slice(explain):
     flags = "--search", "--chip=v5p-128", "--devices=256", "--sequence=2048", "--json", *SMALL
-    best = explain(*flags)["candidates"][0]["maxtext"]
+    best = explain(*flags, "--network=0.2")["candidates"][0]["maxtext"]
     assert {flag: n for flag, n in best.items() if "dcn" in flag} == {"dcn_data_parallelism": 4}
 
 

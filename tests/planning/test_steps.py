@@ -2,17 +2,19 @@
 
 import dataclasses
 
+import jax.numpy as jnp
 import pytest
 
 from shardmap.kernels.hardware import CHIPS
 from shardmap.ops.options import MoeOptions
 from shardmap.planning.links import Links
-from shardmap.planning.models import Attention, ExpertSizes, Model, ModelSizes
+from shardmap.planning.models import Attention, ExpertSizes, Matrix, Model, ModelSizes
 from shardmap.planning.reports import LayoutReport
 from shardmap.planning.search import specs_for
+from shardmap.planning.step_costs import CostAdder, Roles
 from shardmap.planning.steps import REMATS, StepModel, Training
 
-H100 = CHIPS["h100"]
+H100, BF16 = CHIPS["h100"], jnp.dtype("bfloat16")
 LLAMA = Model(ModelSizes(8192, 28672, 80), None, Attention(64, 8, 128, 128), 128256)
 MLP = Model(ModelSizes(4096, 14336))
 MOE = Model(ModelSizes(4096, 0, 0), ExpertSizes(4096, 2048, experts=32, top_k=2))
@@ -67,10 +69,13 @@ def test_the_formulas_agree_with_the_traced_plan(model, mesh, options):
     given, settings = layout(model, **mesh), training(**options)
     [(_, cost)] = StepModel(*given).layer_costs(settings)
     [traced] = LayoutReport.of(*given, settings).layers
-    # The formulas have the router, and lack the experts' ids and weights.
-    assert cost.sent == pytest.approx(traced.plan.bytes, rel=0.01 if model.experts else 0)
-    compute = sum(seconds.compute for seconds in traced.seconds.values())
-    assert sum(cost.compute.values()) == pytest.approx(compute, rel=0.05)
+    router = CostAdder(given[2], Roles.of(given[1].dense), settings.tokens, BF16, BF16)
+    if model.experts:  # Which is no part of the plan, as the experts' ids are none of the formulas.
+        router.matrix(Matrix(4096, 32, None), True)
+    sent = cost.sent - router.cost.sent
+    assert sent == pytest.approx(traced.plan.bytes, rel=0.01 if model.experts else 0)
+    compute = sum(cost.compute.values()) - sum(router.cost.compute.values())
+    assert compute == pytest.approx(sum(s.compute for s in traced.seconds.values()), rel=0.05)
 
 
 def test_the_parts_of_a_step():
