@@ -16,7 +16,7 @@ from ..tuning import expert_workloads
 from ..tuning.expert_workloads import ExpertShape, parse_shape
 from ..tuning.workloads import FORMS, SHAPES, Shape
 from . import audit_command, explain_command
-from .flag_values import DTYPE, positive
+from .flag_values import DTYPE, QUANT, positive
 from .startup import use_local_devices
 
 _DENSE_MODEL, _MOE_MODEL = "google/flan-t5-small", "ibm-granite/granite-3.1-1b-a400m-instruct"
@@ -104,6 +104,7 @@ def _add_workload(command: argparse.ArgumentParser) -> None:
     )
     add("--wi", action="append", choices=FORMS, help="its form; may be repeated (default: fused)")
     add("--dtype", default="bfloat16", **DTYPE)
+    add("--quant", **QUANT)
 
 
 def _demo(args: argparse.Namespace) -> int:
@@ -133,7 +134,7 @@ def _check(args: argparse.Namespace) -> int:
     from ..tuning import check
 
     workloads, dtype = _workloads(args, "264x128x192"), jax.numpy.dtype(args.dtype)
-    return 0 if check.run(workloads, dtype, args.backend, args.all) else 1
+    return 0 if check.run(workloads, dtype, args.backend, args.all, quant=args.quant) else 1
 
 
 def _tune(args: argparse.Namespace) -> int:
@@ -141,4 +142,5 @@ def _tune(args: argparse.Namespace) -> int:
     from ..tuning import tune
 
     workloads, file = _workloads(args, "tiny"), args.file or tuning_file.path()
-    return 0 if tune.run(workloads, jax.numpy.dtype(args.dtype), file, args.seconds) else 1
+    dtype = jax.numpy.dtype(args.dtype)
+    return 0 if tune.run(workloads, dtype, file, args.seconds, quant=args.quant) else 1

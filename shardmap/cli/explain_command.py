@@ -14,7 +14,15 @@ from ..planning.models import Model
 from ..planning.reports import LayoutReport, SearchReport
 from ..planning.search import search
 from ..planning.steps import OPTIMIZERS, REMATS, Training
-from .flag_values import DTYPE, parse_chip, parse_layout, parse_mesh, positive, positive_number
+from .flag_values import (
+    DTYPE,
+    QUANT,
+    parse_chip,
+    parse_layout,
+    parse_mesh,
+    positive,
+    positive_number,
+)
 
 _OVERLAPS: dict[str, Overlap] = {"auto": "auto", "true": True, "false": False}
 _PLOTS = (".png", ".svg", ".pdf")
@@ -64,6 +72,7 @@ def add_flags(command: argparse.ArgumentParser) -> None:
     add("--optimizer", default="adam", type=str.lower, choices=list(OPTIMIZERS))
     add("--weight-dtype", default="float32", help="of weights, gradients and optimiser", **DTYPE)
     add("--dtype", default="bfloat16", **DTYPE)
+    add("--quant", **QUANT)
     add("--overlap", default="auto", type=str.lower, choices=list(_OVERLAPS))
     add("--save", default="preact", choices=["preact", "nothing"])
     add("--chunks", type=positive, default=1)
@@ -79,6 +88,7 @@ def run(args: argparse.Namespace) -> int:
     model = choose_model(args.config, {name: getattr(args, name) for name in FLAGS}, args.ungated)
     options = MoeOptions(
         dtype=args.dtype,
+        quant=args.quant,
         overlap=_OVERLAPS[args.overlap],
         save=args.save,
         chunks=args.chunks,
@@ -135,8 +145,8 @@ def _search(
     ranked = search(model, links, training, remats, args.microbatches)
     if not ranked:
         raise ValueError(
-            f"No mesh of {math.prod(links.mesh.values())} devices divides this model and a batch of "
-            f"{training.batch}. Change --batch, --microbatches or --devices."
+            f"No mesh of {math.prod(links.mesh.values())} devices divides this model and a batch "
+            f"of {training.batch}. Change --batch, --microbatches or --devices."
         )
     report = SearchReport(model, ranked, args.top)
     if args.plot and report.fitting:

@@ -13,6 +13,7 @@ from jax.sharding import PartitionSpec as P
 from ..auditing.hlo_text import MAX_DEVICES
 from ..kernels.hardware import CHIPS, Chip, chip_of
 from ..kernels.spec import FLOATS
+from ..ops.recipes import RECIPES
 from ..planning.models import Model
 from ..planning.search import specs_for
 from ..planning.steps import LayerSpecs
@@ -39,6 +40,7 @@ def _dtype_name(text: str) -> str:
 
 # The keywords of a flag that takes a type, as bfloat16 or as bf16.
 DTYPE: dict[str, Any] = {"type": _dtype_name, "choices": [dtype.name for dtype in FLOATS]}
+QUANT: dict[str, Any] = {"type": str.lower, "choices": list(RECIPES), "help": "multiply in 8 bits"}
 
 
 def positive(text: str) -> int:

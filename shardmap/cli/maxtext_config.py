@@ -53,9 +53,8 @@ def read_maxtext(path: Path) -> dict[str, Any]:
 def _find(beside: Path, name: str, config: Path) -> Path | None:
     """In the folders above a file, or in an installed MaxText. Only base.yml may be missing."""
     spec = importlib.util.find_spec("maxtext")
-    installed = [
-        Path(folder, "configs") for folder in spec and spec.submodule_search_locations or ()
-    ]
+    packages = spec.submodule_search_locations if spec else None
+    installed = [Path(folder, "configs") for folder in packages or ()]
     for folder in (*beside.resolve().parents[:3], *installed):
         for file in (folder / name, folder / name.replace("models/", "models/deprecated/")):
             if file.is_file():

@@ -40,6 +40,11 @@ def footprint(call: Call[Any, Any], arrays: Arrays) -> Footprint:
     return _of_mlp(call, arrays, schedule_mlp(call, arrays))
 
 
+def _rounded(call: Call[Any, Any], rows: int, d: int, f: int) -> int:
+    """Under `quant`, a product's two operands also exist in 8 bits."""
+    return rows * (d + f) * call.options.quant.rounds
+
+
 def _of_moe(call: MoeCall, arrays: MoeArrays, schedule: MoeSchedule) -> Footprint:
     size, plan, count = call.dtype.itemsize, call.plan, call.mesh_sizes.count
     (experts, f, d), parts, chunks = arrays.wo.shape, 1 + arrays.gated, schedule.chunks
@@ -59,7 +64,9 @@ def _of_moe(call: MoeCall, arrays: MoeArrays, schedule: MoeSchedule) -> Footprin
     if len(chunks) > 1:  # The next chunk is on its way, and the gradients are summed in f32.
         working += rows * d + (parts + 1) * matrix * 4 // size
     kept = x + saves * parts * f * sum(chunk.rows for chunk in chunks)
-    return Footprint((parts * wi + wo) * size, kept * size, working * size)
+    return Footprint(
+        (parts * wi + wo) * size, kept * size, working * size + _rounded(call, rows, d, f)
+    )
 
 
 def _of_mlp(call: MlpCall, arrays: MlpArrays, schedule: MlpSchedule) -> Footprint:
@@ -83,7 +90,8 @@ def _of_mlp(call: MlpCall, arrays: MlpArrays, schedule: MlpSchedule) -> Footprin
     # The pre-activations' gradient takes their place.
     tokens += preact * (call.options.save == "nothing")
     kept = x + preact * blocks * (call.options.save == "preact")
-    return Footprint((parts * wi + wo) * size, kept * size, (gathered + tokens) * size + sums)
+    working = (gathered + tokens) * size + sums + _rounded(call, t, d, f)
+    return Footprint((parts * wi + wo) * size, kept * size, working)
 
 
 def _of_gemm(call: GemmCall, arrays: GemmArrays, chunks: int) -> Footprint:

@@ -5,7 +5,7 @@ import math
 import textwrap
 from typing import Any
 
-from ..ops.options import Options
+from ..ops.options import MoeOptions, Options
 from ..specs import GemmSpecs
 from ..tables import format_bytes, format_table, printable
 from . import plots
@@ -30,6 +30,9 @@ class LayoutReport:
     def of(
         cls, model: Model, specs: LayerSpecs | GemmSpecs, links: Links, training: Training
     ) -> "LayoutReport":
+        step = (
+            None if isinstance(specs, GemmSpecs) else StepModel(model, specs, links).step(training)
+        )
         dense, tokens = Options.among(vars(training.options)), training.tokens
         if isinstance(specs, GemmSpecs):
             return cls(
@@ -40,7 +43,7 @@ class LayoutReport:
         )
         if model.experts and specs.experts:
             layers.append(explain(specs.experts, links, model.experts, tokens, training.options))
-        return cls(model, links, training, layers, StepModel(model, specs, links).step(training))
+        return cls(model, links, training, layers, step)
 
     @property
     def notes(self) -> list[str]:
@@ -49,8 +52,8 @@ class LayoutReport:
         if used > (self.step.usable_memory if self.step else links.chip.memory):
             how = "over" if used > links.chip.memory else "too near"
             notes.append(
-                f"That is {how} the {format_bytes(links.chip.memory)} of one {links.chip.name}. Try "
-                "--remat full, --microbatches, more FSDP, or --search."
+                f"That is {how} the {format_bytes(links.chip.memory)} of one {links.chip.name}. "
+                "Try --remat full, --microbatches, more FSDP, or --search."
             )
         if links.crossing:
             notes.append(f"{_rates(links)} These axes cross: {', '.join(links.crossing)}.")
@@ -62,6 +65,7 @@ class LayoutReport:
         """The first layer's keys stand at the top."""
         found = {"format": "shardmap-explain", "version": 1, **self.layers[0].to_dict()}
         found |= _common(self.model, self.links) | {"mesh": self.links.mesh, "notes": self.notes}
+        found["quant"] = self.training.options.quant
         found["expert_layer"] = self.layers[-1].to_dict() if self.model.experts else None
         return found | {"step": self.step and _settings(self.training) | self.step.to_dict()}
 
@@ -162,14 +166,18 @@ class SearchReport:
 
     def _to_paste(self, best: Candidate) -> list[str]:
         roles = ", ".join(f"{role}={axis!r}" for role, axis in best.roles.items())
+        ungated = "" if self.model.dense.gated else ", fused=False"
         lines = [
             f"mesh = jax.make_mesh({tuple(best.mesh.values())}, {tuple(best.mesh)})",
-            f"specs = shardmap.MlpSpecs.from_axes({roles}{', fused=False' * (not self.model.dense.gated)})",
+            f"specs = shardmap.MlpSpecs.from_axes({roles}{ungated})",
         ]
         if self.model.experts:
             lines.append(f"moe_specs = shardmap.MoeSpecs.from_axes({roles})")
         training = best.training
         lines.append(f"# Microbatches: {training.microbatches}, with {_SAVES[training.remat]}.")
+        given = {n: getattr(training.options, n) for n in ("quant", "capacity_factor", "chunks")}
+        if keywords := {n: repr(v) for n, v in given.items() if v != getattr(MoeOptions, n)}:
+            lines.append(f"# Pass {_pairs(keywords, ', ')} to the layers.")
         flags = textwrap.wrap(_pairs(best.maxtext_flags, " "), 94, break_long_words=False)
         return [
             "\n    ".join(["The first, in JAX:", *lines]),
@@ -196,7 +204,8 @@ def _common(model: Model, links: Links) -> dict[str, Any]:
 
 
 def _settings(training: Training) -> dict[str, Any]:
-    return {name: value for name, value in vars(training).items() if name != "options"}
+    found = {name: value for name, value in vars(training).items() if name != "options"}
+    return found | {"quant": training.options.quant}
 
 
 def _rates(links: Links) -> str:

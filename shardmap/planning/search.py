@@ -44,6 +44,11 @@ class Candidate:
                 # These two default to taking all the devices that are left.
                 if part > 1 or f"{where}_{axis}" in ("ici_fsdp", "dcn_data"):
                     flags = {f"{where}_{axis}_parallelism": part} | flags
+        options = training.options
+        if options.quant in ("fp8", "int8"):  # MaxText has no name for the other recipes.
+            flags["quantization"] = options.quant
+        if options.capacity_factor:
+            flags["capacity_factor"] = options.capacity_factor
         return flags | {
             "per_device_batch_size": training.tokens[0] / devices,
             "gradient_accumulation_steps": training.microbatches,

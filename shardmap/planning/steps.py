@@ -10,6 +10,7 @@ from ..ops.call import Call
 from ..ops.moe_arrays import MoeArrays
 from ..ops.moe_schedule import MoeSchedule, schedule_moe
 from ..ops.options import MoeOptions
+from ..ops.recipes import Quant
 from ..specs import MlpSpecs, MoeSpecs
 from ..tables import format_bytes, format_table
 from .footprint import Footprint, footprint
@@ -153,15 +154,26 @@ class StepModel:
         dtype = jnp.dtype(training.options.dtype)
         return CostAdder(self.links, self._roles, training.tokens, dtype, operand or dtype)
 
+    def _operand(self, training: Training) -> jnp.dtype | None:
+        """The type of the layers' products, if it has 8 bits. The logits' never has."""
+        qtype, chip = Quant.parse(training.options.quant).weight_qtype, self.links.chip
+        if qtype is not None and not chip.rate(qtype):
+            raise ValueError(
+                f"quant={training.options.quant!r} multiplies {qtype.name}, which the {chip.name} "
+                "lacks. Use another recipe or chip."
+            )
+        return qtype
+
     def _layer(self, training: Training, *mlps: ModelSizes) -> Cost:
-        adder, saves = self._adder(training), training.remat == "minimal"
+        # First, since this is what checks the specs against the mesh.
+        parts = {s: self._prepared(s, training.tokens, training.options) for s in mlps if s.hidden}
+        adder, saves = self._adder(training, self._operand(training)), training.remat == "minimal"
         cost, x = adder.cost, adder.x_bytes(self.model.dense.width)
         if self.model.attention:
             adder.attention(self.model.attention, self.model.dense.width, training.remat == "full")
         else:
             cost.kept += x
-        for sizes in (sizes for sizes in mlps if sizes.hidden):
-            call, memory, schedule = self._prepared(sizes, training.tokens, training.options)
+        for sizes, (call, memory, schedule) in parts.items():
             gathered = cost.gathered
             if schedule and isinstance(sizes, ExpertSizes):
                 adder.experts(sizes, call, schedule, not saves)

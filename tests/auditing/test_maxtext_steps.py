@@ -1,4 +1,4 @@
-"""`audit` and `explain` on MaxText's own steps and configs, on 8 CPU devices. `.ci/maxtext` runs these."""
+"""`audit` and `explain` on MaxText's own steps and configs. `.ci/maxtext` runs these."""
 
 import importlib
 import json

@@ -246,6 +246,20 @@ def test_a_sum_in_every_microbatch(devices, form):
         assert "reduced={'data'}" in finding.fix
 
 
+def test_the_fix_for_microbatches_on_explicit_axes():
+    mesh = make_mesh(True, data=8)
+
+    def step(w, xs):
+        w = jax.reshard(w, P(reduced={"data"}))
+        total = lax.scan(lambda t, x: (t + gradient(w, x), None), gradient(w, xs[0]), xs[1:])[0]
+        return jax.reshard(total, P())
+
+    w, xs = abstract((256, 512), mesh, P()), abstract((6, 8192, 256), mesh, P(None, "data"))
+    with jax.set_mesh(mesh):
+        report = audit(step, w, xs)
+    assert ([c.runs for c in report.collectives], report.findings) == ([1], ())
+
+
 def test_a_residual_stream_is_not_an_accumulator(devices):
     mesh = make_mesh(devices=devices, tp=8)
 

@@ -128,6 +128,23 @@ def test_links_between_nodes_are_slower_and_fsdp_is_hidden(explain):
     assert exposed("fsdp=16") == 0 < exposed("fsdp=16", "--sequence=128")
 
 
+def test_quant(explain, capsys):
+    flags = "--mesh=fsdp=8", "--width=4096", "--hidden=14336"
+    wide, narrow = explain(*flags), explain(*flags, "--quant=FP8")
+
+    def gathered(found):
+        return sum(c["bytes"] for c in found["collectives"] if c["kind"] == "all-gather")
+
+    assert (narrow["quant"], 2 * gathered(narrow)) == ("fp8", gathered(wide))
+    for part in ("forward", "backward"):
+        seconds = [found["modelled_seconds"][part]["compute"] for found in (narrow, wide)]
+        assert seconds[0] == pytest.approx(seconds[1] / 2, rel=0.05)
+    seconds = [found["step"]["modelled_seconds"]["compute"] for found in (narrow, wide)]
+    assert seconds[0] == pytest.approx(seconds[1] / 2, rel=0.05)
+    assert cli.main(["explain", *flags, "--quant=fp8", "--chip=a100"]) == 2
+    assert "float8_e4m3fn, which the a100 lacks" in capsys.readouterr().err
+
+
 def test_the_text(capsys):
     flags = ["--mesh", "data=2,tensor_sequence=4", "--width=8192", "--hidden=28672", "--layers=80"]
     assert cli.main(["explain", *flags]) == 0

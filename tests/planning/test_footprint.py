@@ -36,8 +36,9 @@ def h100s(mesh):
         ({"fsdp": ("a", "b")}, {"save": "nothing"}),
         ({"fsdp": ("a", "b")}, {"save": "nothing", "chunks": 8}),
         ({"fsdp": "a", "tensor_sequence": "b"}, {"overlap": False}),
+        ({"data": "a", "fsdp": "b"}, {"quant": "fp8_row"}),
     ],
-    ids=["data", "fsdp", "nothing_saved", "chunks", "tensor_sequence"],
+    ids=["data", "fsdp", "nothing_saved", "chunks", "tensor_sequence", "fp8"],
 )
 @pytest.mark.parametrize(("sequence", "d", "f"), [(32768, 4096, 14336), (8192, 2048, 5632)])
 def test_one_layer(sequence, d, f, roles, options):
@@ -47,10 +48,13 @@ def test_one_layer(sequence, d, f, roles, options):
     lowered = lower_loss(lambda *a: shardmap.mlp(*a, specs, **options), *args.values())
     settings = Options(dtype=jnp.bfloat16, **options)
     model = explain(specs, h100s(mesh), ModelSizes(d, f), tokens, settings)
-    assert model.memory.total(1) == pytest.approx(counted(lowered.compile()), rel=0.15)
+    compiled = lowered.compile()
+    assert model.memory.total(1) == pytest.approx(counted(compiled), rel=0.15)
+    assert model.plan.bytes == shardmap.audit(compiled).bytes
 
 
-# The formulas were fitted to other layouts and sizes than those below. Keep it so.
+# The formulas were never adjusted to a case whose id starts with `unseen`. If one of those leads
+# to a change, rename it, and add another.
 
 
 @pytest.mark.parametrize(
@@ -59,22 +63,17 @@ def test_one_layer(sequence, d, f, roles, options):
         ({"data": 2, "expert": 4}, (4096, 3072, 1536, 64, 2), {}),
         ({"fsdp": 4, "expert": 2}, (8192, 1024, 512, 32, 8), {"capacity_factor": 2}),
         ({"tensor": 2, "expert": 4}, (4096, 4096, 4096, 16, 2), {"save": "nothing"}),
+        ({"fsdp": 2, "expert": 8}, (4096, 2560, 1280, 64, 3), {"capacity_factor": 1.5}),
     ],
-    ids=["ragged", "gather", "tensor"],
+    ids=["ragged", "gather", "tensor", "unseen"],
 )
 def test_a_layer_of_experts_and_its_bytes(axes, sizes, options):
     (sequence, d, f, e, k), mesh = sizes, shardmap.offline_mesh(axes)
-    specs = MoeSpecs.from_axes(**{axis: axis for axis in axes})
-    compiled = lower_moe(specs, mesh, (8, sequence), d, f, e, k, **options).compile()
+    specs, tokens = MoeSpecs.from_axes(**{axis: axis for axis in axes}), (mesh.size, sequence)
+    compiled = lower_moe(specs, mesh, tokens, d, f, e, k, **options).compile()
     settings = MoeOptions(dtype=jnp.bfloat16, **options)
     layer = ExpertSizes(d, f, experts=e, top_k=k)
-    model = explain(specs, h100s(mesh), layer, (8, sequence), settings)
-    print(
-        "RATIO",
-        model.memory.total(1) / counted(compiled),
-        model.plan.bytes,
-        shardmap.audit(compiled).bytes,
-    )
+    model = explain(specs, h100s(mesh), layer, tokens, settings)
     assert model.memory.total(1) == pytest.approx(counted(compiled), rel=0.15)
     assert model.plan.bytes == shardmap.audit(compiled).bytes
 
@@ -95,8 +94,10 @@ EXPERTS = Model(
         (LLAMA_70B, {"fsdp": 8, "tensor_sequence": 4}, (16, 8192), "save_dot_except_mlp", 1),
         (SMALL, {"data": 2, "fsdp": 4}, (96, 4096), "full", 3),
         (EXPERTS, {"fsdp": 4, "expert": 2}, (8, 8192), "minimal", 1),
+        (SMALL, {"data": 2, "fsdp": 2, "tensor_sequence": 4}, (32, 8192), "minimal", 2),
+        (EXPERTS, {"data": 2, "expert": 8}, (16, 4096), "save_dot_except_mlp", 1),
     ],
-    ids=["32_devices", "microbatches", "experts"],
+    ids=["32_devices", "microbatches", "experts", "unseen_dense", "unseen_experts"],
 )
 def test_a_whole_step(model, axes, tokens, remat, microbatches):
     from whole_step import lower_step
@@ -105,5 +106,4 @@ def test_a_whole_step(model, axes, tokens, remat, microbatches):
     training = Training(*tokens, MoeOptions(dtype=jnp.float16), remat, microbatches)
     step = StepModel(model, specs_for(model, roles), h100s(mesh)).step(training)
     compiled = lower_step(model, mesh, roles, training).compile()
-    print("RATIO", step.bytes / counted(compiled), shardmap.audit(compiled).findings[:1])
     assert step.bytes == pytest.approx(counted(compiled), rel=0.15)
