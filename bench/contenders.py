@@ -9,23 +9,19 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax import Array
 
 import shardmap
 from shardmap.kernels import dispatch, tuning_file
 from shardmap.kernels.backend import UnsupportedError
 from shardmap.kernels.hardware import Device
-from shardmap.tuning.workloads import (
-    SHAPES,
-    Matmul,
-    Mlp,
-    WholeMlp,
-    operations,
-    plain_mlp,
-    precision_for,
-)
+from shardmap.kernels.xla import XlaBackend
+from shardmap.ops.recipes import RECIPES
+from shardmap.tuning.expert_workloads import operations
+from shardmap.tuning.workloads import SHAPES, Matmul, Mlp, WholeMlp, plain_mlp, precision_for
 
 BASELINE = "plain_jax"
-NAMES = (BASELINE, *dispatch.NAMES, "tokamax", "transformer_engine")
+NAMES = (BASELINE, *dispatch.NAMES, "tokamax", "transformer_engine", "qwix")
 
 _CONTEXTS = contextlib.ExitStack()
 
@@ -47,40 +43,82 @@ class Contender:
         return function and jax.jit(function)
 
 
-def load(name: str, device: Device, dtype: jnp.dtype) -> Contender:
-    """Raises `UnsupportedError`, with the reason, for one that cannot run here."""
+def load(name: str, device: Device, dtype: jnp.dtype, quant: str | None = None) -> Contender:
+    """Raises `UnsupportedError`, with the reason, for one that cannot run here.
+
+    With `quant`, plain JAX's MLP stays in `dtype`, and its 8-bit matmul is XLA's own.
+    """
     if name == BASELINE:
-        return Contender(plain_mlp, lambda workload: workload.plain)
+        xla = XlaBackend(device=device)
+        return Contender(plain_mlp, lambda work: work.on(xla) if quant else work.plain)
     if name in dispatch.NAMES:
         run = dispatch.Dispatcher(
             name=name, device=device, precision=precision_for(dtype), tuned=tuning_file.current()
         )
-        run.choose(operations(SHAPES["tiny"])[0].problem(dtype))
-        return Contender(functools.partial(shardmap.mlp, backend=name), lambda w: w.on(run))
+        run.choose(operations(SHAPES["tiny"], quant=quant, dtype=dtype)[0].problem(dtype))
+        mlp = functools.partial(shardmap.mlp, backend=name, quant=quant)
+        return Contender(mlp, lambda work: work.on(run))
+    load_peer, recipes = _PEERS[name]
+    if quant not in recipes:
+        raise UnsupportedError(f"it has no {quant or dtype.name} here.")
     if not importlib.util.find_spec(name):
         raise UnsupportedError("it is not installed.")
     try:
-        gate_up, matmul = _tokamax() if name == "tokamax" else _transformer_engine()
+        gate_up, matmul = load_peer(quant)
     except Exception as error:  # A peer built for another JAX fails in any way it likes.
         raise UnsupportedError(f"it does not import: {error!r}") from error
     own: dict[str, Any] = {"gate_up": lambda x, wi: ((gate_up(x, *wi),),)}
     own |= {} if matmul is jnp.matmul else {"matmul_y": lambda a, b: ((matmul(a, b),),)}
     return Contender(
-        lambda x, wi, wo: matmul(gate_up(x, wi), wo), lambda w: own.get(w.name), ("fused",)
+        lambda x, wi, wo: matmul(gate_up(x, wi), wo),
+        lambda w: None if quant else own.get(w.name),
+        ("fused",),
     )
 
 
-def _tokamax() -> tuple[Any, Any]:
+def _tokamax(_: None) -> tuple[Any, Any]:
     import tokamax
 
     return functools.partial(tokamax.gated_linear_unit, activation=jax.nn.silu), jnp.matmul
 
 
-def _transformer_engine() -> tuple[Any, Any]:
+def _transformer_engine(quant: str | None) -> tuple[Any, Any]:
     from transformer_engine.jax.activation import activation
     from transformer_engine.jax.dense import dense
     from transformer_engine.jax.sharding import MeshResource, global_shard_guard
 
     # It wants this context while tracing either pass, and the process ends with the benchmark.
     _CONTEXTS.enter_context(global_shard_guard(MeshResource()))
-    return lambda x, wi: activation(dense(x, wi), ("silu", "linear")), dense
+    if not quant:
+        return lambda x, wi: activation(dense(x, wi), ("silu", "linear")), dense
+
+    from transformer_engine.common.recipe import Float8CurrentScaling
+    from transformer_engine.jax.quantize import QuantizerFactory
+
+    def in_fp8(a: Array, b: Array) -> Array:
+        quantizers = QuantizerFactory.create_set(fp8_recipe=Float8CurrentScaling())
+        return dense(a, b, quantizer_set=quantizers)
+
+    return lambda x, wi: activation(in_fp8(x, wi), ("silu", "linear")), in_fp8
+
+
+def _qwix(quant: str) -> tuple[Any, Any]:
+    import qwix
+    from flax import linen
+
+    class Product(linen.Module):
+        def __call__(self, a: Array, b: Array) -> Array:
+            return jax.lax.dot_general(a, b, (((1,), (0,)), ((), ())))
+
+    fields = dataclasses.asdict(RECIPES[quant])
+    rule = qwix.QtRule(disable_channelwise_axes=fields.pop("per_tensor"), **fields)
+    matmul = functools.partial(qwix.quantize_model(Product(), qwix.QtProvider([rule])).apply, {})
+    return lambda x, wi: jax.nn.silu(matmul(x, wi[:, 0])) * matmul(x, wi[:, 1]), matmul
+
+
+# Each peer's gate/up and matmul, and the recipes that it has.
+_PEERS: dict[str, tuple[Any, tuple[str | None, ...]]] = {
+    "tokamax": (_tokamax, (None,)),
+    "transformer_engine": (_transformer_engine, (None, "fp8")),
+    "qwix": (_qwix, tuple(RECIPES)),
+}

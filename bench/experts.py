@@ -15,11 +15,12 @@ import shardmap
 from shardmap.cli.startup import run_with_flags
 from shardmap.kernels import dispatch, tuning_file
 from shardmap.kernels.hardware import Device
+from shardmap.ops.recipes import RECIPES
 from shardmap.progress import progress
 from shardmap.tuning import expert_workloads
+from shardmap.tuning.accuracy import tile_tolerance
 from shardmap.tuning.clocks import device_clock
 from shardmap.tuning.expert_workloads import SHAPES, ExpertShape, group_by_group, sorted_moe
-from shardmap.tuning.float64 import TOLERANCE
 from shardmap.tuning.timing import benchmark
 from shardmap.tuning.workloads import FORMS
 
@@ -30,6 +31,7 @@ _SHAPES = flags.DEFINE_list(
 )
 _WI = flags.DEFINE_enum("wi", "pair", FORMS, "Its form, in the whole layer.")
 _CONTENDERS = flags.DEFINE_list("contenders", [], "Default: all that can run here.")
+_QUANT = flags.DEFINE_enum("quant", None, list(RECIPES), "Of our whole layer. Peers stay in bf16.")
 _SECONDS = flags.DEFINE_float("seconds", 0.3, "How long to time each row.", lower_bound=0)
 _DEADLINE = flags.DEFINE_float("deadline", None, "Starts no row after this many seconds.")
 _OUT = flags.DEFINE_string("out", "bench-results", "The folder for the JSON and the plot.")
@@ -62,7 +64,9 @@ def _matmul(shape: ExpertShape, ours: dict[str, dispatch.Dispatcher], peers: Pee
 def _layer(shape: ExpertShape, ours: dict[str, dispatch.Dispatcher], peers: Peers) -> Row:
     work = expert_workloads.training_step(shape, _WI.value)
     layers = {name: functools.partial(sorted_moe, dot) for name, dot in peers.items()}
-    layers |= {name: functools.partial(shardmap.moe, backend=name) for name in ours}
+    layers |= {
+        name: functools.partial(shardmap.moe, backend=name, quant=_QUANT.value) for name in ours
+    }
     inputs = work.random_inputs(_DTYPE)
     programs: dict[str, Any] = {
         n: functools.partial(work.run, layer) for n, layer in layers.items()
@@ -93,18 +97,19 @@ def main() -> bool:
         except ValueError as error:
             document["skipped"][name] = str(error).split(". ")[0]
 
+    works = {"moe_train": _layer, "grouped_matmul": _matmul}
+    works = {f"moe_train_{_QUANT.value}": _layer} if _QUANT.value else works
+    limit = tile_tolerance(_DTYPE, _QUANT.value)
     for name, shape in shapes.items():
         assert isinstance(shape, ExpertShape)
-        for work, make in {"moe_train": _layer, "grouped_matmul": _matmul}.items():
+        for work, make in works.items():
             if _DEADLINE.value is not None and time.monotonic() - began > _DEADLINE.value:
                 document["skipped"][f"{name} {work}"] = "--deadline passed"
                 continue
             with progress(f"{name} {work}"):
                 flops, programs, inputs, want = make(shape, ours, peers)
                 jitted = {name: jax.jit(program) for name, program in programs.items()}
-                timed = benchmark(
-                    jitted, inputs, want, TOLERANCE[_DTYPE.name], _SECONDS.value, clock
-                )
+                timed = benchmark(jitted, inputs, want, limit, _SECONDS.value, clock)
             ran = [peer for peer in peers if not timed[peer].failure]
             fastest = min(ran, key=lambda peer: timed[peer].median, default="ragged_dot")
             results.add(

@@ -33,21 +33,23 @@ def main() -> bool:
     env |= {"JAX_PLATFORMS": platform, "SHARDMAP_TEST_DEVICE": platform}
     shapes = ["tiny"] if platform == "cpu" else ["llama3-8b", "small"]
     experts = ["tiny-moe"] if platform == "cpu" else ["qwen3-30b-a3b"]
+    recipes = ["fp8", "fp8_block", "int8"] if platform == "cuda" else ["int8"]
     micro = ["bench.micro", f"--out={out}"]
     tests = [
         "pytest",
         "-v",
         "-rfEs",
         "--tb=short",
-        *(f"tests/kernels/test_{f}.py" for f in ("kernels", "grouped")),
+        *(f"tests/kernels/test_{f}.py" for f in ("kernels", "grouped", "eight_bits")),
     ]
     # Each stage's arguments, and its share of the time. What a stage does not use goes to the next.
     stages = {
-        "check": (["shardmap", "check"], 0.16),
-        "defaults": (micro, 0.24),
-        "experts": (["bench.experts", f"--out={out}"], 0.18),
+        "check": (["shardmap", "check"], 0.14),
+        "defaults": (micro, 0.18),
+        "experts": (["bench.experts", f"--out={out}"], 0.14),
+        "eight_bits": ([*micro, f"--shapes={shapes[0]}", f"--quant={','.join(recipes)}"], 0.16),
         "tests": ([*tests, "-k", _TESTS.value], 0.16),
-        "tune": (["shardmap", "tune", *(f"--shape={shape}" for shape in shapes + experts)], 0.16),
+        "tune": (["shardmap", "tune", *(f"--shape={shape}" for shape in shapes + experts)], 0.12),
         "tuned": (
             [*micro, f"--shapes={','.join(shapes)}", "--work=mlp_train", "--contenders=auto"],
             0.06,
@@ -63,9 +65,8 @@ def main() -> bool:
         allowed += _SECONDS.value * share / sum(shares.values())
         left = max(start + allowed - began, 0)
         # These stop by themselves, early enough to finish a row and print their report.
-        if flag := {"tune": "--seconds", "defaults": "--deadline", "experts": "--deadline"}.get(
-            name
-        ):
+        deadlines = dict.fromkeys(("defaults", "experts", "eight_bits"), "--deadline")
+        if flag := (deadlines | {"tune": "--seconds"}).get(name):
             arguments = [*arguments, f"{flag}={max(int(left) - 40, 1)}"]
         verdict = run_stage([sys.executable, "-m", *arguments], env, out / f"{name}.log", left)
         rows.append([name, verdict, f"{time.monotonic() - began:.0f} s"])

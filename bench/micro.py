@@ -1,8 +1,10 @@
 """Times each operation and the whole MLP on one device, beside plain JAX and the peers."""
 
+import itertools
 import time
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -12,8 +14,11 @@ from shardmap.cli.startup import run_with_flags
 from shardmap.kernels import dispatch
 from shardmap.kernels.backend import UnsupportedError
 from shardmap.kernels.hardware import Device
+from shardmap.ops.recipes import RECIPES
 from shardmap.progress import progress
+from shardmap.tuning.accuracy import tile_tolerance
 from shardmap.tuning.clocks import HOST, device_clock
+from shardmap.tuning.expert_workloads import operations
 from shardmap.tuning.float64 import TOLERANCE
 from shardmap.tuning.timing import benchmark
 from shardmap.tuning.workloads import (
@@ -21,7 +26,6 @@ from shardmap.tuning.workloads import (
     SHAPES,
     Matmul,
     WholeMlp,
-    operations,
     parse_shape,
     precision_for,
     whole_mlps,
@@ -37,6 +41,7 @@ _WI = flags.DEFINE_list("wi", ["fused"], f"Its forms, of {', '.join(FORMS)}.")
 _CLOCK = flags.DEFINE_enum("clock", "device", ["device", "host"], "host counts dispatch too.")
 _CONTENDERS = flags.DEFINE_list("contenders", [], "Default: all that can run here.")
 _DTYPE = flags.DEFINE_enum("dtype", "bfloat16", list(TOLERANCE), "The compute type.")
+_QUANT = flags.DEFINE_list("quant", [], f"Times these in place of --dtype: {', '.join(RECIPES)}.")
 _SECONDS = flags.DEFINE_float("seconds", 0.3, "How long to time each row.", lower_bound=0)
 _DEADLINE = flags.DEFINE_float("deadline", None, "Starts no row after this many seconds.")
 _OUT = flags.DEFINE_string("out", "bench-results", "The folder for the JSON and the plot.")
@@ -54,21 +59,26 @@ _TARGETS = [
 _INFERENCE = ("mlp", "gate_up", "matmul_y")
 
 
-def _workloads(shapes: Sequence[str]) -> list[tuple[str, str, Matmul | WholeMlp]]:
-    """Each with the name of its shape, and the form of its wi."""
-    found: list[tuple[str, str, Matmul | WholeMlp]] = [
-        (name, form, workload)
-        for make in (whole_mlps, operations)
-        for name in shapes
-        for form in common.only_known("wi", _WI.value, FORMS)
-        for workload in make(parse_shape(name), form)
-    ]
-    known = list(dict.fromkeys(workload.name for _, _, workload in found))
+def _workloads(
+    shapes: Sequence[str], recipes: Sequence[str | None], platform: str
+) -> list[tuple[str, str, Matmul | WholeMlp, str | None]]:
+    """Each with the name of its shape, the form of its wi, and its recipe."""
+    found: list[tuple[str, str, Matmul | WholeMlp, str | None]] = []
+    forms = common.only_known("wi", _WI.value, FORMS)
+    for whole, name, form, quant in itertools.product((True, False), shapes, forms, recipes):
+        shape = parse_shape(name)
+        own = (
+            whole_mlps(shape, form)
+            if whole
+            else operations(shape, form, platform, quant, _DTYPE.value)
+        )
+        found += [(name, form, workload, quant) for workload in own]
+    known = list(dict.fromkeys(workload.name for _, _, workload, _ in found))
     wanted = common.only_known("work", _WORK.value, known)
     found.sort(key=lambda row: [*_TARGETS, key := (row[0], row[2].name)].index(key))
     return [
-        (name, form, workload)
-        for name, form, workload in found
+        (name, form, workload, quant)
+        for name, form, workload, quant in found
         if workload.name in wanted
         and (_WORK.value or workload.name in _INFERENCE or not name.startswith("decode"))
     ]
@@ -77,33 +87,37 @@ def _workloads(shapes: Sequence[str]) -> list[tuple[str, str, Matmul | WholeMlp]
 def main() -> bool:
     device, dtype = Device.default(), jnp.dtype(_DTYPE.value)
     on_cpu, began = device.platform == "cpu", time.monotonic()
-    rows = _workloads(_SHAPES.value or (["tiny"] if on_cpu else [s for s in SHAPES if s != "tiny"]))
+    recipes: list[Any] = (
+        common.only_known("quant", _QUANT.value, list(RECIPES)) if _QUANT.value else [None]
+    )
+    shapes = _SHAPES.value or (["tiny"] if on_cpu else [s for s in SHAPES if s != "tiny"])
+    rows = _workloads(shapes, recipes, device.platform)
     names = common.only_known("contenders", _CONTENDERS.value, contenders.NAMES)
     clock = device_clock() if _CLOCK.value == "device" else HOST
     path, document = results.start(Path(_OUT.value), "micro", dtype.name, 1, clock.name)
     if on_cpu:
         print("This is a CPU, so only the XLA backend is timed. It says nothing of the kernels.")
-    entered = {}
-    for name in dict.fromkeys([contenders.BASELINE, *names]):
+    entered: dict[str | None, dict[str, contenders.Contender]] = {quant: {} for quant in recipes}
+    for quant, name in itertools.product(recipes, dict.fromkeys([contenders.BASELINE, *names])):
         try:
-            entered[name] = contenders.load(name, device, dtype)
+            entered[quant][name] = contenders.load(name, device, dtype, quant)
         except UnsupportedError as error:
-            document["skipped"][name] = str(error).split(". ")[0]
+            document["skipped"][f"{name} in {quant}" if quant else name] = str(error).split(". ")[0]
 
-    for number, (shape, form, workload) in enumerate(rows, start=1):
+    for number, (shape, form, workload, quant) in enumerate(rows, start=1):
         if _DEADLINE.value is not None and time.monotonic() - began > _DEADLINE.value:
             document["skipped"][f"the last {len(rows) - number + 1} rows"] = "--deadline passed"
             results.save(path, document)
             break
-        programs = {n: p for n, c in entered.items() if (p := c.program(workload, form))}
-        work = workload.name if form == "fused" else f"{workload.name}_{form}"
+        programs = {n: p for n, c in entered[quant].items() if (p := c.program(workload, form))}
+        work = "_".join(filter(None, (workload.name, form != "fused" and form, quant)))
+        # An 8-bit matmul is given rounded operands, so only a whole MLP has the recipe's error.
+        limit = tile_tolerance(dtype, quant if isinstance(workload, WholeMlp) else None)
         with progress(f"[{number}/{len(rows)}] {shape} {work}"):
             inputs = workload.random_inputs(dtype)
             want = workload.reference(inputs)
             with jax.default_matmul_precision(precision_for(dtype)):
-                timed = benchmark(
-                    programs, inputs, want, TOLERANCE[dtype.name], _SECONDS.value, clock
-                )
+                timed = benchmark(programs, inputs, want, limit, _SECONDS.value, clock)
         results.add(document, shape, work, workload.flops, timed, contenders.BASELINE)
         results.save(path, document)
     results.report(path, document)

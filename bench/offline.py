@@ -3,8 +3,10 @@
 from absl import flags
 
 from shardmap.cli.startup import run_with_flags
+from shardmap.kernels.backend import lacks_type
 from shardmap.kernels.dispatch import describe
 from shardmap.kernels.hardware import CHIPS
+from shardmap.ops.recipes import RECIPES
 from shardmap.progress import progress
 from shardmap.tables import format_bytes, format_table
 from shardmap.tuning.expert_workloads import operations, parse_shape
@@ -13,6 +15,7 @@ from . import common, compilers
 
 _TARGETS = flags.DEFINE_list("targets", [], f"Of {', '.join(compilers.TARGETS)}. Default: all.")
 _SHAPES = flags.DEFINE_list("shapes", ["llama3-8b"], "Names, TxDxF or TxDxFxExK.")
+_QUANT = flags.DEFINE_enum("quant", None, list(RECIPES), "Compiles the kernels of this recipe.")
 
 
 def _row(names: list[str], compiled: compilers.Compiled) -> list[str]:
@@ -34,21 +37,26 @@ def main() -> bool:
     shapes = {name: parse_shape(name) for name in _SHAPES.value}
     rows, notes, clean = [], [], True
     for target in targets:
-        if why := compilers.missing(target):
+        probe = operations(parse_shape("tiny"), quant=_QUANT.value)[0].problem("bfloat16")
+        chip = CHIPS[compilers.TARGETS[target][1]]
+        if why := compilers.missing(target) or lacks_type(chip, probe):
             if _TARGETS.value:
                 raise ValueError(f"--targets has {target}, but {why}")
             notes.append(f"Skipped {target}: {why}")
             continue
-        platform = CHIPS[compilers.TARGETS[target][1]].platform
         for name, (t, d, f, *experts) in shapes.items():
             with progress(f"{target} {name}"):
-                for workload in operations(shapes[name], platform=platform):
+                for workload in operations(
+                    shapes[name], platform=chip.platform, quant=_QUANT.value
+                ):
                     compiled = compilers.compile_for(target, workload.problem("bfloat16"))
                     rows.append(
                         _row([target, compilers.TARGETS[target][0], name, workload.name], compiled)
                     )
                     clean &= not compiled.faults
-                if target == "sm_90a" and not (experts or t % 128 or f % 64 or d % 256):
+                if target == "sm_90a" and not (
+                    experts or _QUANT.value or t % 128 or f % 64 or d % 256
+                ):
                     rows.append(
                         _row(
                             [target, "JAX's own", name, "matmul_y"],
@@ -56,7 +64,8 @@ def main() -> bool:
                         )
                     )
     header = ["target", "backend", "shape", "work", "tiles", "tensor cores", "verdict"]
-    print("Compiled offline, in bfloat16. Memory is shared memory on a GPU and VMEM on a TPU.")
+    print(f"Compiled offline, in {_QUANT.value or 'bfloat16'}.")
+    print("Memory is shared memory on a GPU and VMEM on a TPU.")
     print(
         format_table([[*header, "registers", "spills", "memory"], *rows], right=3), *notes, sep="\n"
     )

@@ -1,5 +1,6 @@
 """Fine-tunes a Llama on a text file. Run it again with the same --out, and it resumes."""
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -10,13 +11,16 @@ import orbax.checkpoint as ocp
 from absl import flags
 from flax import nnx
 from jax import Array
+from matplotlib.figure import Figure
 from tqdm import tqdm
 
 from shardmap.cli.faults import both_faults
 from shardmap.cli.startup import run_with_flags
 from shardmap.kernels.dispatch import NAMES
 from shardmap.kernels.files import read_bytes
+from shardmap.ops.recipes import RECIPES
 from shardmap.progress import progress
+from shardmap.tables import format_table
 
 from . import llama
 
@@ -36,6 +40,11 @@ _LAYERS = flags.DEFINE_integer("layers", None, "Keeps only the first layers.", l
 _RATE = flags.DEFINE_float("learning_rate", 1e-4, "AdamW's.")
 _DTYPE = flags.DEFINE_enum("dtype", "float32", ["float32", "bfloat16"], "Of shardmap's products.")
 _BACKEND = flags.DEFINE_enum("backend", "auto", NAMES, "Interpreted on a CPU.")
+_QUANT = flags.DEFINE_list(
+    "quant",
+    [],
+    f"Of {', '.join(RECIPES)}, or all. Trains in each and in bf16, and plots the losses.",
+)
 
 
 def make_step(definition: Any, optimiser: optax.GradientTransformation, state: Any) -> Any:
@@ -66,43 +75,73 @@ def _tokens() -> np.ndarray:
     return tokens
 
 
-def main() -> bool:
-    layout, tokens = llama.LAYOUTS[_LAYOUT.value], _tokens()
-    mesh = next(f.mesh for f in both_faults(jax.devices()) if f.mesh.axis_names == layout.axes)
-    options = {
-        "dtype": _DTYPE.value,
-        "backend": _BACKEND.value,
-        "interpret": jax.default_backend() == "cpu",
-    }
-    keep = ocp.CheckpointManagerOptions(max_to_keep=2)
-    with (
-        jax.set_mesh(mesh),
-        ocp.CheckpointManager(Path(_OUT.value).resolve(), options=keep) as saved,
-    ):
-        with progress(f"Loading {_MODEL.value}"):
-            definition, parameters = nnx.split(
-                llama.load(_MODEL.value, layout, _LAYERS.value, **options)
-            )
-        optimiser = optax.adamw(_RATE.value)
-        state = parameters, optimiser.init(parameters)
-        if first := saved.latest_step() or 0:
-            print(f"Resuming from step {first}")
-            like = jax.tree.map(ocp.utils.to_shape_dtype_struct, state)
-            del state, parameters
-            state = saved.restore(first, args=ocp.args.StandardRestore(like))
+def _train(
+    tokens: np.ndarray, saved: ocp.CheckpointManager | None, name: str = "", **options: Any
+) -> list[float]:
+    """The loss at each step. With `saved`, it goes on from the last checkpoint there."""
+    options |= {"backend": _BACKEND.value, "interpret": jax.default_backend() == "cpu"}
+    with progress(f"Loading {_MODEL.value}"):
+        definition, parameters = nnx.split(
+            llama.load(_MODEL.value, llama.LAYOUTS[_LAYOUT.value], _LAYERS.value, **options)
+        )
+    optimiser = optax.adamw(_RATE.value)
+    state, first = (parameters, optimiser.init(parameters)), 0
+    if saved and (first := saved.latest_step() or 0):
+        print(f"Resuming from step {first}")
+        like = jax.tree.map(ocp.utils.to_shape_dtype_struct, state)
+        del state, parameters
+        state = saved.restore(first, args=ocp.args.StandardRestore(like))
 
-        step = make_step(definition, optimiser, state)
-        steps = range(first + 1, _STEPS.value + 1)
-        for number in (bar := tqdm(steps, initial=first, total=_STEPS.value, unit="step")):
-            # A batch depends on its step alone, so a resumed run sees the same data.
-            starts = np.random.default_rng(number).integers(
-                len(tokens) - _SEQUENCE.value, size=(_BATCH.value, 1)
-            )
-            state, loss = step(state, tokens[starts + np.arange(_SEQUENCE.value + 1)])
-            bar.write(f"step {number}: loss {float(loss):.6f}")
-            if number % _SAVE_EVERY.value == 0 or number == _STEPS.value:
-                saved.save(number, args=ocp.args.StandardSave(state))
-    print(f"Step {max(first, _STEPS.value)} is saved in {_OUT.value}")
+    step, losses = make_step(definition, optimiser, state), []
+    steps = range(first + 1, _STEPS.value + 1)
+    for number in (bar := tqdm(steps, name, _STEPS.value, initial=first, unit="step")):
+        # A batch depends on its step alone, so a resumed run sees the same data.
+        starts = np.random.default_rng(number).integers(
+            len(tokens) - _SEQUENCE.value, size=(_BATCH.value, 1)
+        )
+        state, loss = step(state, tokens[starts + np.arange(_SEQUENCE.value + 1)])
+        losses.append(float(loss))
+        bar.write(f"step {number}: loss {losses[-1]:.6f}")
+        if saved and (number % _SAVE_EVERY.value == 0 or number == _STEPS.value):
+            saved.save(number, args=ocp.args.StandardSave(state))
+    if saved:
+        print(f"Step {max(first, _STEPS.value)} is saved in {_OUT.value}")
+    return losses
+
+
+def _compare(tokens: np.ndarray, recipes: Sequence[str], out: Path) -> None:
+    """Every run starts from the same weights and sees the same batches."""
+    out.mkdir(parents=True, exist_ok=True)
+    runs = {"bf16": None} | {recipe: recipe for recipe in recipes}
+    losses = {n: _train(tokens, None, n, dtype="bfloat16", quant=q) for n, q in runs.items()}
+    figure = Figure(layout="constrained")
+    axes = figure.subplots()
+    for name, own in losses.items():
+        axes.plot(range(1, len(own) + 1), own, label=name, marker=".")
+    axes.set(xlabel="step", ylabel="loss")
+    axes.legend()
+    figure.savefig(out / "losses.png")
+    last = {name: own[-1] for name, own in losses.items()}
+    rows = [[name, f"{loss:.4f}", f"{loss / last['bf16'] - 1:+.2%}"] for name, loss in last.items()]
+    print(format_table([["recipe", "final loss", "from bf16"], *rows], right=2))
+    print(f"The losses are plotted in {out / 'losses.png'}")
+
+
+def main() -> bool:
+    recipes = list(RECIPES) if _QUANT.value == ["all"] else [n.strip() for n in _QUANT.value]
+    if unknown := [name for name in recipes if name not in RECIPES]:
+        raise ValueError(f"--quant has {unknown[0]!r}. Use all, or any of {', '.join(RECIPES)}.")
+    axes, tokens, out = llama.LAYOUTS[_LAYOUT.value].axes, _tokens(), Path(_OUT.value).resolve()
+    with jax.set_mesh(
+        next(f.mesh for f in both_faults(jax.devices()) if f.mesh.axis_names == axes)
+    ):
+        if recipes:
+            _compare(tokens, recipes, out)
+            return True
+        with ocp.CheckpointManager(
+            out, options=ocp.CheckpointManagerOptions(max_to_keep=2)
+        ) as saved:
+            _train(tokens, saved, dtype=_DTYPE.value)
     return True
 
 

@@ -1,6 +1,7 @@
 """A mixture of experts: `moe`, then its forward and backward passes as one device runs them."""
 
 import functools
+import itertools
 from collections.abc import Container, Sequence
 from typing import Any, NamedTuple
 
@@ -23,7 +24,7 @@ from .ops.call import frozen_among, prepare
 from .ops.eight_bits import plain
 from .ops.mlp_arrays import as_pairs, stacked
 from .ops.moe_arrays import MoeArrays
-from .ops.moe_schedule import MoeCall, MoeChunk, MoeSchedule, schedule_moe
+from .ops.moe_schedule import Midway, MoeCall, MoeChunk, MoeSchedule, schedule_moe
 from .ops.options import Indivisible, MoeOptions, Overlap, Save, Transport
 from .ops.recipes import Kind, QuantLike
 from .ops.token_routing import Routing, weighted_sum
@@ -132,18 +133,21 @@ def forward(
     y_type = call.result_type(tokens.x.reduce, call.dtype)
 
     def send(chunk: MoeChunk, local: MoeArrays) -> Any:
-        routing, ids, weights = _route(call, schedule, chunk, local)
-        x = _gather_tokens(call, schedule, chunk, "x", local.x)
-        return (routing, ids, weights), routing.dispatch("x", x, weights if on_inputs else None)
+        routed = _route(call, schedule, chunk, local)
+        return routed, _gather_tokens(call, schedule, chunk, "x", local.x)
 
-    def multiply(number: int, sent: Any, preacts: Preacts) -> tuple[Any, Preacts]:
+    def sort(sent: Any) -> Any:
+        (routing, _, weights), x = sent
+        return sent[0], routing.dispatch("x", x, weights if on_inputs else None)
+
+    def multiply(number: int, sent: Any, preacts: Preacts, midway: Midway) -> tuple[Any, Preacts]:
         routed, x = sent
         groups = routed[0].groups
         run = functools.partial(call.run, used=schedule.chunks[number].used_rows(call, groups))
         problem = epilogues.gate_up(
             x, wi, call.activation, bias=bi, keep_preact=keep_preact, groups=groups
         )
-        (hidden,), *preact = run("hidden", problem)
+        (hidden,), *preact = midway(run("hidden", problem))
         ((y,),) = run("y", epilogues.matmul(hidden, wo, out_dtype=y_type, groups=groups))
         return (routed, y), (*preacts, *preact)
 
@@ -157,7 +161,7 @@ def forward(
         )
 
     preacts: Preacts = ()
-    home, preacts = schedule.run(_tokens_of(local), preacts, send, multiply, bring_home)
+    home, preacts = schedule.run(_tokens_of(local), preacts, send, sort, multiply, bring_home)
     ys, counts = zip(*home, strict=True)
     stats = None
     if call.options.with_stats:
@@ -212,6 +216,10 @@ def backward(
             share = functools.partial(_bias_shares, call, routing, ids, experts=len(bo))
             shares, pull_back = jax.vjp(share, weights)
             dbo, (dweights,) = _dot(call, shares.T, dy), pull_back(_dot(call, dy, bo.T))
+        return routing, weights, dweights, dy, x, dbo
+
+    def sort(sent: Any) -> Any:
+        routing, weights, dweights, dy, x, dbo = sent
         sorted_rows = (
             routing.dispatch("dy", dy),
             routing.dispatch("x", x, weights if on_inputs else None),
@@ -219,10 +227,13 @@ def backward(
         )
         return (routing, weights, dweights, x if on_inputs else None), sorted_rows, dbo
 
-    def multiply(number: int, sent: Any, sums: _Sums) -> tuple[Any, _Sums]:
+    def multiply(number: int, sent: Any, sums: _Sums, midway: Midway) -> tuple[Any, _Sums]:
         routed, (dy, x, weights), dbo = sent
         groups, last = routed[0].groups, number == len(schedule.chunks) - 1
-        run = functools.partial(call.run, used=schedule.chunks[number].used_rows(call, groups))
+        used = schedule.chunks[number].used_rows(call, groups)
+        run = functools.partial(call.run, used=used)
+        # Gate and up share each form of x, and XLA cannot merge two loops that make it.
+        x_by_row, x = (call.rounding.ready(kind, 0, x, used) for kind in ("y", "dw"))
 
         def matmul(name: str, a: Any, b: Any, **how: Any) -> Array:
             paired = len(wi) == 2 and name != "dwo"
@@ -235,13 +246,15 @@ def backward(
             return matmul(name, a, b, transpose_a=True, accumulator=total, out_dtype=dtype)
 
         preact = preacts[number] if preacts else tuple(
-            matmul("preact", x, w, bias=bi[i] if bi else None) for i, w in enumerate(wi_again)
+            matmul("preact", x_by_row, w, bias=bias, out_dtype=call.dtype)
+            for w, bias in itertools.zip_longest(wi_again, bi)
         )  # fmt: skip
         problem = epilogues.gate_up_grad(
             dy, wo, preact, call.activation, groups=groups, weights=weights
         )
         dpreact, (hidden,), *dweights = run("dpreact", problem)
-        dx = None
+        dwo = None if "wo" in frozen else weight_grad("dwo", hidden, dy, sums.wo)
+        (dpreact, dwo), dx = midway((dpreact, dwo)), None
         for part, w in zip(dpreact, wi, strict=True):
             how = {"transpose_b": True, "contract": part.ndim - 1, "out_dtype": dx_type}
             dx = matmul("dx", part, w, accumulator=dx, **how)
@@ -253,7 +266,6 @@ def backward(
             add(total, _sum_groups(plain(part), groups))
             for part, total in zip(dpreact, sums.bi if local.bi else (), strict=False)
         ]
-        dwo = None if "wo" in frozen else weight_grad("dwo", hidden, dy, sums.wo)
         return (routed, dx, dweights), _Sums(dwi, dwo, dbi, add(sums.bo, dbo))
 
     def bring_home(_: MoeChunk, multiplied: Any) -> tuple[Array, Array]:
@@ -270,7 +282,7 @@ def backward(
             call.reduce("dexpert_weights", tokens.choices.reduce, dweights, local.weights.dtype),
         )
 
-    home, sums = schedule.run((_tokens_of(local), dy), _Sums(), send, multiply, bring_home)
+    home, sums = schedule.run((_tokens_of(local), dy), _Sums(), send, sort, multiply, bring_home)
     dx, dweights = map(jnp.concatenate, zip(*home, strict=True))
     grads = MoeArrays(
         x=dx.reshape(local.x.shape),

@@ -36,6 +36,22 @@ def test_micro(tmp_path):
     assert file.with_suffix(".png").read_bytes().startswith(b"\x89PNG")
 
 
+@pytest.mark.slow
+def test_micro_in_8_bits(tmp_path):
+    flags = "--shapes=128x128x256", "--quant=fp8,fp8_block", "--work=mlp_train,gate_up_grad"
+    done = bench("micro", *flags, "--seconds=0", f"--out={tmp_path}")
+    assert done.returncode == 0, done.stderr
+    rows = results.load(next(tmp_path.glob("*.json")))["rows"]
+    errors = {(row["work"], row["contender"]): row["error"] for row in rows}
+    assert len(errors) == 2 * (4 + 3)
+    for recipe in ("fp8", "fp8_block"):
+        whole = {
+            name: errors[f"mlp_train_{recipe}", name] for name in ("plain_jax", "auto", "qwix")
+        }
+        assert whole["plain_jax"] < 0.015 < whole["auto"] < 1.2 * whole["qwix"]
+        assert errors[f"gate_up_grad_{recipe}", "auto"] < 0.015
+
+
 def test_experts(tmp_path):
     done = bench("experts", "--shapes=tiny-moe-skewed", "--seconds=0", f"--out={tmp_path}")
     assert done.returncode == 0, done.stderr
@@ -64,7 +80,16 @@ def test_the_hardware_command_rehearsed_on_a_cpu(tmp_path):
     done = bench("hardware", *flags)
     assert done.returncode == 0, done.stdout
     passed = re.findall(r"(?m)^(\w+) +passed", done.stdout)
-    assert passed == ["check", "defaults", "experts", "tests", "tune", "tuned", "sharded"]
+    assert passed == [
+        "check",
+        "defaults",
+        "experts",
+        "eight_bits",
+        "tests",
+        "tune",
+        "tuned",
+        "sharded",
+    ]
     assert (tmp_path / "tests.log").read_text().count("PASSED") == 4
     assert len(tuning_file.read(tmp_path / "tuning.json")) == 2 * 7
 

@@ -149,11 +149,10 @@ class CollectiveMatmul:
 
     def _ready(self, call: Call[Any, Any], sizes: DimSizes, which: int, x: Any) -> Any:
         """An activation that every step reads whole is rounded once."""
-        types = call.options.quant.operand_types(self.kind)
-        if not types or isinstance(x, Quantized):
+        if isinstance(x, Quantized) or not call.options.quant.operand_types(self.kind):
             return x
-        own, result = _GROUPS[self.kind][which], _GROUPS[self.kind][2]
-        return call.rounding.activation(self._joined(sizes, own, x), types[which], own[0] in result)
+        matrix = self._joined(sizes, _GROUPS[self.kind][which], x)
+        return call.rounding.ready(self.kind, which, matrix)
 
     def _shape(self, sizes: DimSizes, groups: str) -> tuple[int, ...]:
         found = []

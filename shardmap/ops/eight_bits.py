@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.experimental.layout import Layout, with_layout_constraint
 
 from ..kernels.backend import Outputs
 from ..kernels.quantized import Quantized, maxima, quantized, rounded, scale_of, scale_shape
@@ -76,9 +77,9 @@ class Rounding:
         if not (types := self.quant.operand_types(kind)):
             b = tuple(plain(x, self.dtype) for x in problem.b)
             return dataclasses.replace(problem, a=plain(problem.a), b=b)
-        a = self.activation(problem.a, types[0], int(not spec.transpose_a), used)
+        a = self._activation(problem.a, types[0], int(not spec.transpose_a), used)
         if kind == "dw":
-            return problem.scaled(a, [self.activation(problem.b[0], types[1], 0, used)])
+            return problem.scaled(a, [self._activation(problem.b[0], types[1], 0, used)])
         written = {output.name for output in spec.epilogue.outputs}
         wanted = dict.fromkeys(
             Output(
@@ -90,7 +91,12 @@ class Rounding:
         scaled = problem.scaled(a, [self._weight(w, kind) for w in problem.b])
         return scaled.with_outputs((*spec.epilogue.outputs, *wanted))
 
-    def activation(
+    def ready(self, kind: Kind, which: int, x: Any, used: UsedRows | None = None) -> Any:
+        """An operand of this kind of product, rounded ahead if several will read it."""
+        types = self.quant.operand_types(kind)
+        return self._activation(x, types[which], int(kind != "dw"), used) if types else x
+
+    def _activation(
         self, x: Any, qtype: jnp.dtype, contracted: int, used: UsedRows | None = None
     ) -> Quantized:
         if isinstance(x, Quantized):
@@ -147,10 +153,14 @@ def _in_windows(
     """If `transposed`, it is written as a GPU will read it, and the two transposes cancel."""
     size, side = used.window, blocks[0]
 
+    def row_major(array: Array) -> Array:
+        """Or XLA would transpose a whole buffer outside the loop, and not each window inside."""
+        return with_layout_constraint(array, Layout((0, 1))) if transposed else array
+
     def over_windows(step: Callable[[Array, Array, Array], Array], start: Array) -> Array:
         def one(number: Array, state: Array) -> Array:
             first = jnp.minimum(number * size, len(x) - size)
-            return step(first, lax.dynamic_slice_in_dim(x, first, size), state)
+            return step(first, lax.dynamic_slice_in_dim(row_major(x), first, size), state)
 
         start = vary(start, varying_axes((x, used.end)))
         return lax.fori_loop(jnp.int32(0), (used.end + size - 1) // size, one, start)
@@ -164,9 +174,8 @@ def _in_windows(
     def write(first: Array, window: Array, out: Array) -> Array:
         own = lax.dynamic_slice_in_dim(scale, first // side, size // side) if side else scale
         piece = rounded(window, own, blocks, qtype)
-        return lax.dynamic_update_slice_in_dim(
-            out, piece.T if transposed else piece, first, transposed
-        )
+        piece = piece.T if transposed else piece
+        return row_major(lax.dynamic_update_slice_in_dim(out, piece, first, transposed))
 
     if largest is None:
         largest = over_windows(measure, jnp.zeros(scale_shape(x.shape, blocks), jnp.float32))

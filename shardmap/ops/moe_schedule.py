@@ -20,6 +20,7 @@ from .eight_bits import UsedRows
 from .moe_arrays import MoeArrays
 
 type MoeCall = Call[MoeSpecs, MoePlan]
+type Midway = Callable[[Any], Any]
 
 
 class TransportChoice(NamedTuple):
@@ -71,29 +72,47 @@ class MoeSchedule:
         inputs: Any,
         state: S,
         send: Callable[[MoeChunk, Any], Any],
-        multiply: Callable[[int, Any, S], tuple[Any, S]],
+        sort: Callable[[Any], Any],
+        multiply: Callable[[int, Any, S, Midway], tuple[Any, S]],
         bring_home: Callable[[MoeChunk, Any], Any],
     ) -> tuple[list[Any], S]:
         """What comes home from each chunk, and the last state.
 
-        During one chunk's products the next is sent, and the one before comes home. A barrier ends
-        each such stage, so that no more than three chunks are alive at once.
+        During one chunk's first products the next is sent, and during its last the one before comes
+        home. `multiply` passes its arrays through `midway` between those, or a GPU would run every
+        product beside one of the two. A barrier ends each stage, so three chunks at most are alive.
+
+        `sort` takes what `send` gathered to the experts' rows. Unless that too is an exchange, it
+        waits for the chunk's own stage.
         """
         count, lag = len(self.chunks), int(self.overlap)
         sent: dict[int, Any] = {}
         multiplied: dict[int, Any] = {}
         home: list[Any] = []
+        early, late = (sort, _unchanged) if self.tokens.exchanged else (_unchanged, sort)
+
+        def midway(arrays: Any) -> Any:
+            nonlocal sent, multiplied
+            if sent and multiplied:
+                arrays, sent, multiplied = lax.optimization_barrier((arrays, sent, multiplied))
+            return arrays
+
         for stage in range(count + 2 * lag):
             if stage < count:
-                sent[stage] = send(self.chunks[stage], inputs)
+                sent[stage] = early(send(self.chunks[stage], inputs))
             if (number := stage - lag) in sent:
-                multiplied[number], state = multiply(number, sent.pop(number), state)
+                found, state = multiply(number, late(sent.pop(number)), state, midway)
+                multiplied[number] = found
             if (number := stage - 2 * lag) in multiplied:
                 home.append(bring_home(self.chunks[number], multiplied.pop(number)))
             if count > 1 and len(home) < count:
                 live = inputs, state, sent, multiplied, home
                 inputs, state, sent, multiplied, home = lax.optimization_barrier(live)
         return home, state
+
+
+def _unchanged(x: Any) -> Any:
+    return x
 
 
 def schedule_moe(call: MoeCall, arrays: MoeArrays) -> MoeSchedule:

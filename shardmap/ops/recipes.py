@@ -122,12 +122,12 @@ def _runs(dims: Sequence[int], length: int) -> Blocks:
     if len(dims) < 2:
         return (length,) * len(dims)
     side = min(dims[-1], length)
-    if max(dims[-1], length) % side or dims[0] % (found := _runs(dims[:-1], length // side))[0]:
+    if max(dims[-1], length) % side:
         raise ValueError(
             f"quant has blocks of {length} that would straddle the weight's dimensions "
             f"{tuple(dims)}. Use quant='fp8_row', or store the weight as a matrix."
         )
-    return *found, side
+    return *_runs(dims[:-1], length // side), side
 
 
 RECIPES = {

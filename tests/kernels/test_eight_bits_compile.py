@@ -1,0 +1,116 @@
+"""8-bit layers and kernels, lowered for TPUs and, with `-m cuda_plugin`, compiled for H100s."""
+
+import re
+
+import jax
+import pytest
+from helpers import lower_mlp, lower_moe, make_mesh, mesh_of
+
+from bench import compilers, rounding
+from shardmap import MlpSpecs, MoeSpecs
+from shardmap.kernels.hardware import CHIPS
+from shardmap.tuning import expert_workloads, offline
+from shardmap.tuning.workloads import SHAPES
+
+LLAMA = (4, 8192), 4096, 14336
+DP_TP = MlpSpecs.from_axes(fsdp="dp", tensor="tp")
+
+
+def h100s(**sizes):
+    return make_mesh(devices=offline.devices("h100"), **sizes)
+
+
+def compiled_cleanly(lowered):
+    with offline.mosaic_gpu_kernels() as kernels:
+        text = lowered.compile().as_text()
+    assert kernels
+    assert not [kernel.name for kernel in kernels if kernel.spilled_bytes or kernel.serialised]
+    assert not re.search(r" dot\(|__cublas", text)
+    kinds = {kind for k in kernels for kind in re.findall(r"wgmma.mma_async\S*\.(\w+)\s", k.ptx)}
+    assert kinds <= {"e4m3", "e5m2", "s8"}
+    assert kinds
+    return text
+
+
+@pytest.mark.cuda_plugin
+@pytest.mark.parametrize("quant", ["fp8", "fp8_block", "int8"])
+def test_llama_on_eight_h100s(quant):
+    text = compiled_cleanly(lower_mlp(DP_TP, h100s(dp=2, tp=4), *LLAMA, quant=quant))
+    gathered = re.findall(r"(\w+)\[[\d,]*\d{4},[\d,]*\d{4}[\d,]*\]\S* all-gather(?:-done)?\(", text)
+    assert gathered
+    assert set(gathered) <= {"u8", "s8"}
+
+
+@pytest.mark.cuda_plugin
+def test_experts_on_eight_h100s_leave_unused_rows_alone():
+    sizes = (8, 8192), 2048, 768, 128, 8
+    specs = MoeSpecs.from_axes(expert="e")
+    text = compiled_cleanly(lower_moe(specs, h100s(e=8), *sizes, quant="fp8_block"))
+    sweeps = set(re.findall(r"(?:bf16|f8e4m3fn)\[(?:528128,\d+|\d+,528128)\]\S* ([\w-]+)\(", text))
+    assert "custom-call" in sweeps
+    assert not sweeps & {"copy", "broadcast", "transpose", "select", "multiply", "convert"}
+
+
+@pytest.mark.cuda_plugin
+def test_maxima_from_the_epilogues_bound_what_rounding_moves():
+    t, d, f = shape = SHAPES["small"]
+    # Each array from an epilogue is read once and written in its forms. Others are read twice.
+    most = (3 + 2 * 4 + 3) * t * f + 3 * 6 * d * f + 18 * t * d
+    assert rounding.least(shape) < rounding.moved_outside_kernels(shape, "fp8") < 1.05 * most
+
+
+@pytest.mark.parametrize(
+    ("target", "quant", "shape"),
+    [
+        pytest.param("sm_90a", "fp8_row", "decode-16", marks=pytest.mark.cuda_plugin),
+        pytest.param("sm_90a", "int8", "qwen3-30b-a3b", marks=pytest.mark.cuda_plugin),
+        *(
+            pytest.param(*case, marks=pytest.mark.slow, id="-".join(("triton", *case)))
+            for case in [
+                ("sm_80", "int8", "llama3-8b"),
+                ("sm_90", "fp8", "llama3-8b"),
+                ("sm_90", "fp8_block", "qwen3-30b-a3b"),
+                ("sm_100", "fp8_row", "llama3-8b"),
+            ]
+        ),
+        pytest.param("v5p", "int8", "llama3-8b", marks=pytest.mark.libtpu),
+    ],
+)
+def test_default_tiles_compile_cleanly(target, quant, shape):
+    platform, sizes = (
+        CHIPS[compilers.TARGETS[target][1]].platform,
+        expert_workloads.parse_shape(shape),
+    )
+    for work in expert_workloads.operations(sizes, platform=platform, quant=quant)[1:6]:
+        assert not compilers.compile_for(target, work.problem("bfloat16")).faults, work.name
+
+
+@pytest.mark.parametrize("backend", ["auto", "pallas_tpu"])
+def test_llama_lowers_for_a_v5p_in_int8(backend):
+    options = {"platform": "tpu", "quant": "int8", "backend": backend}
+    text = lower_mlp(DP_TP, mesh_of("v5p", dp=2, tp=4), *LLAMA, **options).as_text()
+    operands = re.findall(r"dot_general.*: \(tensor<[\dx]+(\w+)>, tensor<[\dx]+(\w+)>\)", text)
+    assert set(operands) == ({("i8", "i8")} if backend == "auto" else set())
+    calls = re.findall(r"@tpu_custom_call.*: \(tensor<[\dx]+(\w+)>, tensor<[\dx]+(\w+)>", text)
+    assert set(calls) == (set() if backend == "auto" else {("i8", "i8")})
+
+
+@pytest.mark.parametrize(
+    ("chip", "quant", "shape"),
+    [("v6e", "int8", "qwen3-30b-a3b"), ("7x", "fp8", "llama3-8b"), ("7x", "fp8_block", "tiny-moe")],
+)
+def test_default_tiles_lower_for_a_tpu(chip, quant, shape):
+    backend, sizes = compilers.backend_for(chip), expert_workloads.parse_shape(shape)
+    for work in expert_workloads.operations(sizes, platform="tpu", quant=quant)[1:6]:
+        with jax.sharding.use_abstract_mesh(mesh_of(chip)):
+            traced = jax.jit(backend.__call__).trace(work.problem("bfloat16"))
+            assert "@tpu_custom_call" in traced.lower(lowering_platforms=("tpu",)).as_text()
+
+
+@pytest.mark.parametrize("quant", ["int8", "fp8_block"])
+def test_experts_lower_for_a_tpu_on_xla(quant):
+    specs, sizes = MoeSpecs.from_axes(expert="e"), ((8, 8192), 2048, 768, 128, 8)
+    chip = "v5p" if quant == "int8" else "7x"
+    text = lower_moe(specs, mesh_of(chip, e=8), *sizes, platform="tpu", quant=quant).as_text()
+    operands = re.findall(r"(?:dot_general|ragged_dot).*: \(tensor<[\dx]+(\w+)>", text)
+    assert set(operands) == {"i8" if quant == "int8" else "f8E4M3FN"}
