@@ -104,7 +104,9 @@ def test_a_projection_with_heads(tmp_path, ins, outs, parallel):
     assert_saves_as_it_was(tmp_path, to_hf(tree, "m", contract=len(ins)))
 
 
-@pytest.mark.parametrize(("fused", "tensor"), [(False, "tp"), (True, None)])
+@pytest.mark.parametrize(
+    ("fused", "tensor"), [(False, "tp"), pytest.param(True, None, marks=pytest.mark.slow)]
+)
 def test_deepseeks_experts(tmp_path, fused, tensor):
     parts = [*(f"m.experts.{i}" for i in range(E)), "m.shared_experts"]
     tensors, exact = stored({k: v for part in parts for k, v in llama(part, D, 256).items()})
@@ -128,6 +130,7 @@ def test_deepseeks_experts(tmp_path, fused, tensor):
     assert_saves_as_it_was(tmp_path, to_hf(tree, "m", "deepseek_v3"))
 
 
+@pytest.mark.slow
 def test_a_drawn_layer_in_fp8_is_near_the_wide_one_and_takes_adapters():
     wide = shardmap.nnx.Mlp(D, F, rngs=nnx.Rngs(0), gated=False)
     layer = shardmap.nnx.Mlp(D, F, rngs=nnx.Rngs(0), gated=False, param_dtype=FP8, lora_rank=2)

@@ -314,7 +314,7 @@ hf_export.save_hf(sys.argv[1], {"a": np.ones(8), "b": np.ones(8)}, {}, shard_byt
 """
 
 
-@pytest.mark.parametrize("inside", ["", "new/out"])
+@pytest.mark.parametrize("inside", ["", pytest.param("new/out", marks=pytest.mark.slow)])
 def test_sigterm_halfway_leaves_nothing(tmp_path, inside):
     done = subprocess.run([sys.executable, "-c", TERMINATED, tmp_path / inside], timeout=120)
     assert done.returncode == -signal.SIGTERM

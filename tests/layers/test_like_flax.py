@@ -36,7 +36,8 @@ SPECS = {
     "Mlp": MlpSpecs.from_axes(**AXES),
     "Moe": MoeSpecs.from_axes(**AXES),
 }
-each_kind = pytest.mark.parametrize("kind", NNX)
+SLOW_MOE = pytest.param("Moe", marks=pytest.mark.slow)
+each_kind = pytest.mark.parametrize("kind", ["Linear", "Mlp", SLOW_MOE])
 
 
 @pytest.fixture
@@ -91,6 +92,7 @@ def test_layers_with_initialisers_of_their_own_stack_and_pickle(kind):
     np.testing.assert_array_equal(pickle.loads(pickle.dumps(layers[1]))(X), layers[1](X))
 
 
+@pytest.mark.slow
 @each_kind
 @pytest.mark.parametrize("named", [False, True])
 def test_nnx_layers_are_made_under_vmap_and_trained_under_scan(mesh, kind, named):
@@ -111,6 +113,7 @@ def test_nnx_layers_are_made_under_vmap_and_trained_under_scan(mesh, kind, named
     assert_close(through(jnp.asarray(X), layers), want, "float32")
 
 
+@pytest.mark.slow
 @each_kind
 def test_linen_layers_under_scan_and_remat(mesh, kind):
     layer, sizes = LINEN[kind]
@@ -248,14 +251,14 @@ def test_an_activation_with_no_hash_is_read_at_each_call():
     check_mlp(args, activation=(Scaled(1.0), "linear"), expect="linear", backend="pallas_tpu")
 
 
-@pytest.mark.parametrize("kind", ["Mlp", "Moe"])
+@pytest.mark.parametrize("kind", ["Mlp", SLOW_MOE])
 def test_a_layer_takes_an_activation_with_no_hash(kind):
     scaled, linear = (NNX[kind](activation=a, rngs=nnx.Rngs(0)) for a in (Scaled(2.0), "linear"))
     assert_close(nnx.jit(lambda layer: layer(X))(scaled), 2 * linear(X), "float32")
 
 
 @each_kind
-@pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
+@pytest.mark.parametrize("dtype", ["bfloat16", pytest.param("float32", marks=pytest.mark.slow)])
 def test_strict_promotion(mesh, kind, dtype):
     options = {"use_bias": True, "bias_init": initializers.normal(1.0), "specs": SPECS[kind]}
     options["param_dtype"] = "float32" if dtype == "bfloat16" else "bfloat16"
@@ -302,6 +305,7 @@ def test_specs_print_without_idle_axes_and_read_back():
     assert parse_layout(str(MAXTEXT_MLP), sizes, True) == MAXTEXT_MLP
 
 
+@pytest.mark.slow
 @each_kind
 def test_tokens_that_the_specs_do_not_divide(mesh, kind):
     options = {"use_pre_norm": True, "dropout_rate": 0.5} if kind == "Mlp" else {}

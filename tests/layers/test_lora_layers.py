@@ -42,7 +42,8 @@ def gradients(module, dw):
 
 
 @pytest.mark.parametrize(
-    ("fused", "explicit", "targets"), [(True, True, None), (False, False, ["wi_1", "wo"])]
+    ("fused", "explicit", "targets"),
+    [pytest.param(True, True, None, marks=pytest.mark.slow), (False, False, ["wi_1", "wo"])],
 )
 def test_an_mlp_matches_float64_and_its_weights_are_frozen(fused, explicit, targets):
     options = LORA | {"specs": MlpSpecs.from_axes(**AXES, fused=fused), "lora_targets": targets}

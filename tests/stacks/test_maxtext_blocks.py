@@ -102,7 +102,9 @@ def test_a_calls_shardings_are_followed(mode):
 @with_maxtext
 def test_decoding_gathers_no_weights_over_the_autoregressive_axis():
     with inside(config := configure(**LLAMA, ici_autoregressive_parallelism=4)) as mesh:
-        specs, _ = assert_as_stock(dense(config, mesh), X[:1, :1])
+        block = dense(config, mesh)
+    # MaxText's inference engine has no `jax.set_mesh`.
+    specs, _ = assert_as_stock(block, X[:1, :1])
     assert specs.hidden == P("fsdp", None, "autoregressive")
 
 
