@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import json
 import pickle
 
 import jax
@@ -17,7 +18,7 @@ from jax.sharding import PartitionSpec as P
 
 import shardmap
 from shardmap import GemmSpecs, MlpSpecs, MoeSpecs
-from shardmap.cli.flag_values import parse_layout
+from shardmap.cli import main
 
 X = normal((4, 8, 16))
 AXES = {"data": "data", "tensor": "tp"}
@@ -295,14 +296,19 @@ def test_specs_that_fit_both_forms_give_the_fused_one_and_a_warning(mesh):
         assert pure(NNX["Mlp"](specs=specs, rngs=nnx.Rngs(0))).keys() == {"wi", "wo"}
 
 
-def test_specs_print_without_idle_axes_and_read_back():
+def test_specs_print_without_idle_axes_and_read_back(capsys):
     sizes = {axis: 1 + (axis in ("fsdp", "tensor_sequence", "expert")) for axis in MAXTEXT_AXES}
     with jax.set_mesh(make_mesh(**sizes)):
         printed = str(MAXTEXT_MLP)
     assert len(printed) <= 2 * 110 < len(repr(MAXTEXT_MLP))
-    assert parse_layout(printed, sizes, True) == MAXTEXT_MLP.on(sizes)
     assert MAXTEXT_MLP.on(sizes).wo == P("tensor_sequence", ("fsdp", "expert"))
-    assert parse_layout(str(MAXTEXT_MLP), sizes, True) == MAXTEXT_MLP
+    mesh = ",".join(f"{axis}={size}" for axis, size in sizes.items())
+    reports, flags = [], ["--width", "64", "--hidden", "256", "--json"]
+    for layout in (printed, repr(MAXTEXT_MLP)):
+        assert main(["explain", "--mesh", mesh, "--layout", layout, *flags]) == 0
+        reports.append(json.loads(capsys.readouterr().out))
+    assert reports[0]["specs"] == printed
+    assert reports[0]["bytes"] == reports[1]["bytes"] > 0
 
 
 @pytest.mark.slow
