@@ -110,7 +110,7 @@ def main() -> bool:
             results.save(path, document)
             break
         programs = {n: p for n, c in entered[quant].items() if (p := c.program(workload, form))}
-        work = "_".join(filter(None, (workload.name, form != "fused" and form, quant)))
+        work = "_".join(filter(None, (workload.name, form.removeprefix("fused"), quant)))
         # An 8-bit matmul is given rounded operands, so only a whole MLP has the recipe's error.
         limit = tile_tolerance(dtype, quant if isinstance(workload, WholeMlp) else None)
         with progress(f"[{number}/{len(rows)}] {shape} {work}"):

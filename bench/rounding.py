@@ -33,7 +33,7 @@ def moved_outside_kernels(shape: Shape, quant: str) -> int:
         y, pull_back = jax.vjp(functools.partial(shardmap.mlp, mesh=mesh, quant=quant), *arrays)
         return y, pull_back(dy)
 
-    module = parse_module(jax.jit(step).lower(dy, x, wi, wo).compile().as_text())
+    module = parse_module(jax.jit(step).lower(dy, x, wi, wo).compile().as_text() or "")
     entry = module.computations[module.entry]
     return sum(
         array.bytes

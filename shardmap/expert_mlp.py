@@ -377,8 +377,8 @@ def _moe(call: MoeCall, arrays: MoeArrays) -> tuple[Array, MoeStats | None]:
     def forward_rule(primals: Any) -> Any:
         arrays = jax.custom_derivatives.custom_vjp_primal_tree_values(primals)
         y, counts, preacts = on_devices(arrays, keep_preact=call.options.save == "preact")
-        # The backward pass needs gate and up together, so either name saves both.
-        for name in ("moe_mlpwi_0", "moe_mlpwi_1"):
+        # The backward pass needs gate and up together, so any one name saves both.
+        for name in ("moe_mlpwi_0", "moe_mlpwi_1", "mlpwi_0", "mlpwi_1"):
             preacts = checkpoint_name(preacts, name)
         return (y, counts), (arrays, preacts, frozen_among(primals, "wi", "wo"))
 

@@ -7,6 +7,7 @@ import math
 import jax
 import numpy as np
 import pytest
+import reference
 from helpers import (
     MAXTEXT_ATTENTION,
     MAXTEXT_AXES,
@@ -21,11 +22,13 @@ from helpers import (
     normal,
     planned_collectives,
     traced_collectives,
+    with_gradients,
 )
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from jax.sharding import AbstractMesh, NamedSharding
 from jax.sharding import PartitionSpec as P
+from recipe_model import LIMITS
 
 import shardmap
 from shardmap import GemmSpecs, MlpSpecs, MoeSpecs, SpecError
@@ -84,6 +87,8 @@ def working(specs, mesh, args, **options):
     try:
         return specs, shardmap.plan(specs, mesh, **args, **options)
     except SpecError as error:
+        if error.suggestion is None:
+            raise
         return error.suggestion, shardmap.plan(error.suggestion, mesh, **args, **options)
 
 
@@ -126,6 +131,55 @@ def test_random_gemm(rng):
     )
     assert traced == planned_collectives(plan)
     assert plan.bytes == shardmap.plan(specs, mesh, **args, **options | {"overlap": False}).bytes
+
+
+IN_TILES = shardmap.Quant(weight_qtype="int8", act_qtype="int8", bwd_qtype="int8", tile_size=32)
+BOUNDS = {"fp8": LIMITS["fp8"], "int8": LIMITS["int8"], IN_TILES: LIMITS["int8"]}
+
+
+def uneven(rng, w):
+    """No two blocks of 16 have the same size, so another block's scale would show."""
+    for axis in (0, -1):
+        factors = np.repeat([rng.uniform(0.7, 1.3) for _ in range(w.shape[axis])], 16)
+        w = np.moveaxis(np.moveaxis(w, axis, -1) * factors[: w.shape[axis]], -1, axis)
+    return w.astype("float32")
+
+
+@pytest.mark.slow
+@settings(max_examples=40)
+@given(st.randoms(use_true_random=True))
+def test_random_layers_in_8_bits(rng):
+    """With stored weights or not, adapters, and tokens that their axes may not divide."""
+    (mesh, _), quant = random_mesh(rng), rng.choice(list(BOUNDS))
+    d, f = (mesh.size * rng.choice([8, 16, 32]) for _ in range(2))
+    tokens, stored = (rng.choice([48, 48, 25]),), rng.random() < 0.4
+    options = random_options(rng) | {"quant": quant, "indivisible": "replicate"}
+    if is_gemm := rng.random() < 0.3:
+        layer, args, names = shardmap.gemm, gemm_args((*tokens, d), (d, f)), ["w"]
+        specs = GemmSpecs(*(P(*random_spec(rng, 2)) for _ in range(3)))
+    else:
+        form = rng.choice(["fused", "pair", "ungated"])
+        layer, args, names = shardmap.mlp, mlp_args(tokens, d, f, form=form), ["wi", "wo"]
+        specs = random_mlp_specs(rng, 2, form == "fused")
+        if rng.random() < 0.4:
+            options["lora"] = {"wo": (normal((f, 2), scale=f**-0.5), normal((2, d)))}
+    args |= {name: jax.tree.map(functools.partial(uneven, rng), args[name]) for name in names}
+    exact, dy = dict(args), normal((*tokens, f if is_gemm else d), seed=9)
+    if "lora" in options:
+        exact["wo"] = args["wo"] + np.matmul(*options["lora"]["wo"])
+    if stored:
+        options |= {name: shardmap.quantize(args.pop(name), quant) for name in names}
+    try:
+        specs = working(specs, mesh, args, **options)[0]
+        got = with_gradients(lambda a: layer(**a, specs=specs, mesh=mesh, **options))(args, dy)
+    except SpecError as error:
+        refusal = str(error)
+    else:
+        y, grads = (reference.gemm if is_gemm else reference.mlp)(exact, dy)
+        errors = jax.tree.map(reference.error, got, (y, {name: grads[name] for name in args}))
+        assert max(jax.tree.leaves(errors)) < BOUNDS[quant]
+        return
+    assert "not whole blocks of 32" in refusal
 
 
 def random_moe_specs(rng, rank, fused):

@@ -9,7 +9,7 @@ import qwix.pallas
 
 from ..comm.qwix_private import rules_for
 from ..layers.config import LORA_A, LORA_B
-from ..ops.qwix_rules import _recipe
+from ..ops.qwix_rules import recipe_of
 from .patching import NotYetError, UnsupportedError
 
 
@@ -53,7 +53,7 @@ def _quant(rules: list[Any]) -> dict[str, Any]:
         if type(provider) is not qwix.QtProvider:
             raise UnsupportedError(f"its products are those of {type(provider).__name__}.")
     try:
-        recipes = {_recipe(_without_unset_extras(rule)) for rule in rules}
+        recipes = {recipe_of(_without_unset_extras(rule)) for rule in rules}
     except ValueError as error:
         raise UnsupportedError(f"quant= cannot follow its Qwix rule: {error}") from error
     if len(recipes) > 1:

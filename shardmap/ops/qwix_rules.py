@@ -28,7 +28,7 @@ def under_qwix(quant: QuantLike, weights: Sequence[str], has_lora: bool) -> Quan
         if type(provider) is not sys.modules["qwix"].QtProvider:
             raise ValueError(f"{said} and takes only QtProvider's rules. {advice}")
         try:
-            recipes = {_recipe(rule) for rule in rules}
+            recipes = {recipe_of(rule) for rule in rules}
         except ValueError as error:
             raise ValueError(f"{said} and cannot follow it: {error} {advice}") from error
         if len(recipes) > 1:
@@ -37,7 +37,7 @@ def under_qwix(quant: QuantLike, weights: Sequence[str], has_lora: bool) -> Quan
     return quant
 
 
-def _recipe(rule: Any) -> Quant:
+def recipe_of(rule: Any) -> Quant:
     if rule is None or rule.weight_qtype is None:
         return Quant()
     for field in dataclasses.fields(rule):

@@ -54,8 +54,9 @@ def test_experts_on_eight_h100s_leave_unused_rows_alone():
 @pytest.mark.cuda_plugin
 def test_maxima_from_the_epilogues_bound_what_rounding_moves():
     t, d, f = shape = SHAPES["small"]
-    # Each array from an epilogue is read once and written in its forms. Others are read twice.
-    most = (3 + 2 * 4 + 3) * t * f + 3 * 6 * d * f + 18 * t * d
+    # An epilogue's array is read once for its first form, and XLA may make a second from that.
+    # Finding their maxima apart would read 8 bytes more for each of T x F.
+    most = (3 + 2 * 5 + 3) * t * f + 3 * 6 * d * f + 18 * t * d
     assert rounding.least(shape) < rounding.moved_outside_kernels(shape, "fp8") < 1.05 * most
 
 

@@ -157,7 +157,7 @@ def test_padding_and_replayed_routing():
     [
         (dense, LLAMA, "mlpwi_1"),
         (dense, LLAMA | {"fused_mlp": True}, "mlpwi"),
-        (routed, EXPERTS, "moe_mlpwi_0"),
+        (routed, EXPERTS, "mlpwi_0"),
     ],
 )
 def test_remat_policies_see_maxtexts_names(make, settings, name):
