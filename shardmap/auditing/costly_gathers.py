@@ -138,4 +138,6 @@ def _experts_matrix(gather: Gather, own: Operand, role: Role, ragged: bool) -> t
     is_part = (
         math.prod(before) == 1 and len(after) > 1 and own.extent(role) > gather.shape[gather.dim]
     )
-    return sides if role == "batch" or (is_part and (ragged or sides[0] > _MAX_HEAD)) else ()
+    may_be_heads = not ragged and is_part and after[0] <= _MAX_HEAD
+    may_be_heads &= own.extent(role) != gather.shape[gather.dim] * math.prod(after[-1:])
+    return sides if role == "batch" or (is_part and not may_be_heads) else ()

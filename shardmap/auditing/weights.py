@@ -40,6 +40,12 @@ class Weights:
             for own, other in pairs
             if own.origin.argument and _by_shapes(own, other) is False
         }
+        # Arguments that no product contracts as it would a weight, along a leading dimension.
+        self._like_tokens = {own.origin.argument for own, _ in pairs} - {
+            own.origin.argument
+            for own, _ in pairs
+            if own.origin.argument and own.origin.argument.shape[-1:] != (own.extent("contracted"),)
+        }
         self._later: dict[Gather, set[Role]] = defaultdict(set)
         for own, other in pairs:
             if self.may_be_weight(other):
@@ -61,6 +67,11 @@ class Weights:
         if not own_may:
             is_input = not own.origin.depth and later != {"contracted"}
             return False if other_may or is_input else None
+        argument = own.origin.argument
+        is_square = argument and argument.shape[:1] == argument.shape[-1:]
+        # Tokens meeting a weight such as `a @ b` look like a weight meeting a first product.
+        if other.origin.depth == 1 and argument and argument in self._like_tokens and not is_square:
+            return True if later == {"contracted"} else None
         if later == {"free"}:
             return None
         return True if not other_may or later == {"contracted"} else _by_shapes(own, other)

@@ -37,7 +37,8 @@ def read_maxtext(path: Path) -> dict[str, Any]:
         values, base = own | values, own.get("base_config")
     name = values.get("model_name", "default")
     if isinstance(name, str) and name not in ("default", path.stem):
-        values |= _read(_find(path, f"models/{name}.yml", path) or path)
+        model = _read(_find(path, f"models/{name}.yml", path) or path)
+        values |= model | (_read(path) if values.get("override_model_config") else {})
     if values.get("global_parameter_scale", 1) != 1:
         raise FileError(
             f"{path} has a global_parameter_scale. Write the scaled sizes in its place."
@@ -45,9 +46,9 @@ def read_maxtext(path: Path) -> dict[str, Any]:
     values = _DEFAULTS | values
     if values.get("attention_type") != "mla":
         del values["kv_lora_rank"]
-    if values.get("base_moe_mlp_dim") == -1:
-        del values["base_moe_mlp_dim"]
-    return values
+    if values.get("decoder_block") == "gemma2" and type(values["base_num_decoder_layers"]) is int:
+        values["base_num_decoder_layers"] *= 2  # Its block is a local layer and a global one.
+    return {key: value for key, value in values.items() if value != -1}  # Which stands for unset.
 
 
 def _find(beside: Path, name: str, config: Path) -> Path | None:

@@ -31,6 +31,7 @@ _KEYS = {
         *("moe_intermediate_size", "expert_intermediate_size", "base_moe_mlp_dim"),
         *("intermediate_size", "ffn_hidden_size", "base_mlp_dim"),
     ),
+    "expert_width": ("moe_latent_size", "moe_expert_input_dim"),
     "shared_hidden": ("shared_expert_intermediate_size", "shared_intermediate_size"),
     "shared": (
         "n_shared_experts",
@@ -135,6 +136,11 @@ class _Config:
             return None
         if whole.layers > _MAX_LAYERS:
             raise ValueError(f"The model has over {_MAX_LAYERS} layers. Pass --layers.")
+        if self.size("expert_width", whole.width) != whole.width:
+            raise FileError(
+                f"{self.path} has experts of another width than the model's, which are not "
+                "modelled. Pass --width, --hidden, --experts and --top-k in its place."
+            )
         hidden, top_k = self.size("expert_hidden"), self.size("top_k")
         if top_k > experts:
             raise ValueError(f"Each token is to take {top_k} of {experts} experts. Pass --top-k.")
@@ -166,7 +172,7 @@ class _Config:
         if not (heads := self.size("heads", 0)):
             return None
         if kv_rank := self.size("kv_lora_rank", 0):
-            rope = self.size("qk_rope_head_dim")
+            rope = self.size("qk_rope_head_dim", 0)
             sizes = self.size("qk_nope_head_dim") + rope, self.size("v_head_dim")
             return Attention(heads, heads, *sizes, self.size("q_lora_rank", 0), kv_rank, rope)
         one = self.values.get("multi_query") and not self.values.get("new_decoder_architecture")

@@ -119,6 +119,7 @@ def test_a_wrong_constraint_is_the_first_finding(steps, monkeypatch, kind, hidde
         ("llama4-17b-128e", 400),
         ("qwen3-235b-a22b", 235),
         ("gpt-oss-120b", 116.8),
+        ("deprecated/gemma2-27b", 27.2),
         ("deprecated/mixtral-8x7b", 46.7),
     ],
 )

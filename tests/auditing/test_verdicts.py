@@ -59,6 +59,29 @@ def test_a_computed_weight(devices, stored, gathered):
     assert gathered == "x" or not report.findings
 
 
+def test_a_weight_that_is_only_a_product(devices):
+    mesh = make_mesh(devices=devices, f=8)
+    shapes = ((65536, 512), P("f")), ((512, 8), P()), ((8, 1024), P())
+    args = [abstract(shape, mesh, spec) for shape, spec in shapes]
+    report = audit(lambda x, a, b: split(x, mesh) @ split(a @ b, mesh, None, "f"), *args)
+    assert kinds(report) == {"activation-gather"}
+
+
+def test_heads_under_fsdp_are_not_taken_for_experts(devices):
+    mesh = make_mesh(devices=devices, f=8)
+
+    def layer(x, w):
+        return split(jnp.einsum("thk,hkd->td", x, split(w, mesh)), mesh, "f")
+
+    x, w = abstract((64, 16, 128), mesh, P("f")), abstract((16, 128, 1024), mesh, P("f"))
+    assert (
+        audit(
+            lambda x, v, w: layer(jnp.tanh(x @ v), w), x, abstract((128, 128), mesh, P()), w
+        ).findings
+        == ()
+    )
+
+
 def in_scan(mlp):
     return lambda x, *w: lax.scan(lambda _, x: (None, mlp(x, *w)), None, x)[1]
 
@@ -185,8 +208,31 @@ def test_experts_gathered_for_other_products(devices, form):
         w = lax.all_gather(w, "e", tiled=True)
         return lax.ragged_dot(x, w, sizes) if form == "ragged" else jnp.einsum("td,edf->tef", x, w)
 
-    x, w = abstract((4096, 384), mesh, P("e")), abstract((16, 384, 512), mesh, P("e"))
+    x, w = abstract((4096, 128), mesh, P("e")), abstract((16, 128, 512), mesh, P("e"))
     assert kinds(audit(layer, x, w, abstract((128,), mesh, P("e"), "int32"))) == {"expert-gather"}
+
+
+@pytest.mark.parametrize("held", [1, 4])
+@pytest.mark.parametrize("form", ["einsum", "ragged"])
+def test_routing_written_by_hand(devices, form, held):
+    mesh = make_mesh(devices=devices, e=8)
+
+    @functools.partial(jax.shard_map, mesh=mesh, in_specs=P("e"), out_specs=P("e"), check_vma=False)
+    def layer(x, wi, wo, order, sizes):
+        rows = lax.all_to_all(x[order].reshape(8 * held, -1, 128), "e", 0, 1, tiled=True)
+        if form == "einsum":
+            y = jax.nn.relu(rows @ wi) @ wo
+        else:
+            hidden = lax.ragged_dot(rows.reshape(-1, 128)[order], wi, sizes)
+            y = lax.ragged_dot(jax.nn.relu(hidden), wo, sizes)[order].reshape(rows.shape)
+        return lax.all_to_all(y, "e", 1, 0, tiled=True).reshape(x.shape)[order]
+
+    shapes = (8192, 128), (8 * held, 128, 256), (8 * held, 256, 128)
+    args = [abstract(shape, mesh, P("e")) for shape in shapes]
+    args += [abstract((size,), mesh, P("e"), "int32") for size in (8192, 8 * held)]
+    step = jax.grad(lambda *a: jnp.square(layer(*a).astype("float32")).sum(), (0, 1, 2))
+    report = audit(step, *args)
+    assert ([c.kind for c in report.collectives], report.findings) == (["all-to-all"] * 4, ())
 
 
 def test_our_own_experts_are_clean(devices):

@@ -121,6 +121,10 @@ def test_maxtext_reads_as_hugging_face_does(tmp_path, encoding):
     (tmp_path / "gelu.yml").write_text("base_config: base.yml\nmlp_activations: [gelu]\n")
     (tmp_path / "config.json").write_text(json.dumps(FAMILIES["deepseek_v3"][0]))
     assert read(tmp_path / "run.yaml") == read(tmp_path / "models/big.yml") == read(tmp_path)
+    (tmp_path / "few.yml").write_text(
+        "model_name: big\nnum_experts: 16\noverride_model_config: true"
+    )
+    assert read(tmp_path / "few.yml").experts.experts == 16
     assert vars(read(tmp_path / "gelu.yml").dense) == {
         "width": 8,
         "hidden": 32,
@@ -140,6 +144,7 @@ def test_maxtext_reads_as_hugging_face_does(tmp_path, encoding):
         ("base_emb_dim: [8]", "base_emb_dim=a collection"),
         (DEEPSEEK + "global_parameter_scale: 8", "global_parameter_scale"),
         (DEEPSEEK + "interleave_moe_layer_step: 0", "interleave_moe_layer_step=0"),
+        (DEEPSEEK + "moe_expert_input_dim: 1024", "experts of another width"),
         ("#" * 2**21, "over the limit of 1 MiB"),
     ],
     ids=lambda value: value[-20:],
