@@ -99,7 +99,8 @@ class GatherJudge:
         `resharded` has the members of faulty all-to-alls, around which XLA gathers weights too.
         """
         for gather, instead in self._experts.items():
-            if (sent := self._sent(*gather)) > instead and not stated(gather.site):
+            is_clear = gather not in self._activations and not stated(gather.site)
+            if (sent := self._sent(*gather)) > instead and is_clear:
                 yield Verdict("expert-gather", *gather, sent - instead)
         fsdp: dict[bytes, int] = defaultdict(int)
         for gather in self._weights - self._activations.keys():
@@ -109,7 +110,7 @@ class GatherJudge:
         for gather, found in self._activations.items():
             site = gather.site
             kinds[site.members, stated(site), found.certain, found.stays_split].append(gather)
-        for (members, is_stated, certain, stays_split), gathers in kinds.items():
+        for (members, is_meant, certain, stays_split), gathers in kinds.items():
             site = gathers[0].site
             sent = sum(self._sent(*gather) for gather in gathers)
             instead = sum(self._activations[gather].instead for gather in gathers)
@@ -120,7 +121,8 @@ class GatherJudge:
                 is_fsdp = len(self._placement.axes[site]) > 1 or fsdp[members] * MUCH >= instead
                 is_all = site.devices == devices
                 allowance = max(allowance, _ALLOWANCES[is_fsdp, is_all])
-            if sent > allowance * instead and not is_stated:
+                is_meant |= not (is_fsdp or is_all or self._placement.is_nested(site))
+            if sent > allowance * instead and not is_meant:
                 for gather in gathers:
                     if (cost := self._sent(*gather) - self._activations[gather].instead) > 0:
                         yield Verdict("activation-gather", *gather, cost)

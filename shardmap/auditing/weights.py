@@ -31,6 +31,15 @@ class Placement(NamedTuple):
         split = {axis for axes in self.splits[argument.number][dims] for axis in axes}
         return min(math.prod(self.mesh[a] for a in split & set(self.axes[site])), site.devices)
 
+    def is_nested(self, site: Site) -> bool:
+        """Whether an argument has a dimension that the site's axes split, and another axis too."""
+        own = set(self.axes[site])
+        return any(
+            own & set(axes) and any(self.mesh[axis] > 1 for axis in set(axes) - own)
+            for dims in self.splits.values()
+            for axes in dims
+        )
+
 
 class Weights:
     def __init__(self, products: list[Product]) -> None:

@@ -113,6 +113,14 @@ def test_both_faults_whatever_the_order_of_the_dimensions(devices, number, kind,
         assert found[:1] == ([] if fixed else [kind])
 
 
+def test_sequence_parallelism_beside_a_batch_axis_is_meant_at_any_size(devices):
+    fault = both_faults(devices)[0]
+    inputs = fault.abstract_inputs(8, 8192, 32, 64, jnp.bfloat16)
+    report = audit(fault.step(fault.plain("silu", fixed=True)), *inputs)
+    assert report.findings == ()
+    assert any("Tensor parallelism over tensor_sequence" in note for note in report.notes)
+
+
 def test_an_ensemble_is_not_taken_for_experts(devices):
     fault = both_faults(devices)[0]
     inputs = fault.abstract_inputs(8, 1024, 128, 512, jnp.bfloat16)[:3]
@@ -157,7 +165,7 @@ def test_sequence_parallelism_on_flat_tokens(devices, dp, tokens, flagged):
         abstract((tokens, 256), mesh, P(("dp", "tp"))),
         abstract((256, 1024), mesh, P(None, "tp")),
     )
-    report = audit(layer, x, w)
+    report = shardmap.audit(layer, x, w)
     assert bool(report.findings) == flagged
     assert flagged or any("Tensor parallelism over tp" in note for note in report.notes)
 
