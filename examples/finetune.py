@@ -121,9 +121,13 @@ def _compare(tokens: np.ndarray, recipes: Sequence[str], out: Path) -> None:
     axes.set(xlabel="step", ylabel="loss")
     axes.legend()
     figure.savefig(out / "losses.png")
-    last = {name: own[-1] for name, own in losses.items()}
-    rows = [[name, f"{loss:.4f}", f"{loss / last['bf16'] - 1:+.2%}"] for name, loss in last.items()]
-    print(format_table([["recipe", "final loss", "from bf16"], *rows], right=2))
+    # One batch's loss is noisy, so the mean of the last quarter of the steps comes first.
+    count = max(_STEPS.value // 4, 1)
+    rows = [["recipe", f"mean of the last {count}", "from bf16", "last step", "from bf16"]]
+    for name, own in losses.items():
+        pairs = ((np.mean(own[-n:]), np.mean(losses["bf16"][-n:])) for n in (count, 1))
+        rows.append([name, *(s for a, b in pairs for s in (f"{a:.4f}", f"{a / b - 1:+.2%}"))])
+    print(format_table(rows, right=4))
     print(f"The losses are plotted in {out / 'losses.png'}")
 
 

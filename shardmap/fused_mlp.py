@@ -211,7 +211,9 @@ def backward(
                 (dpreact,) = call.run("dpreact", grad(dy, whole_wo, preact, with_hidden=False))
             else:
                 whole_wo, dwo = wo, None
-                dpreact, (hidden,) = call.run("dpreact", grad(dy, wo, preact))
+                is_read = "wo" not in frozen or lora.of.wo_a is not None
+                dpreact, *rest = call.run("dpreact", grad(dy, wo, preact, with_hidden=is_read))
+                (hidden,) = rest[0] if is_read else (None,)
                 if "wo" not in frozen:
                     dwo, _ = schedule.dwo(call, hidden, dy, types[1], total=sums.wo)
             dwi = [

@@ -101,38 +101,43 @@ def test_a_blocks_step_holds_no_all_to_all(layout):
     assert "all-to-all" not in kinds
 
 
-def test_a_resumed_run_goes_on_as_an_unbroken_one_on_another_layout(tmp_path):
-    plain_llama.write_checkpoint(tmp_path, layers=1)
-    vocabulary = {chr(code): code - 64 for code in range(64, 128)}
-    model = {"type": "BPE", "vocab": vocabulary, "merges": [], "unk_token": "@"}
-    (tmp_path / "tokenizer.json").write_text(
-        json.dumps({"version": "1.0", "added_tokens": [], "model": model})
+def run_example(folder, *flags):
+    """On a one-layer model in `folder`. Returns what it printed."""
+    if not (folder / "config.json").exists():
+        plain_llama.write_checkpoint(folder, layers=1)
+        vocabulary = {chr(code): code - 64 for code in range(64, 128)}
+        model = {"type": "BPE", "vocab": vocabulary, "merges": [], "unk_token": "@"}
+        tokenizer = {"version": "1.0", "added_tokens": [], "model": model}
+        (folder / "tokenizer.json").write_text(json.dumps(tokenizer))
+    command = [sys.executable, "-m", "examples.finetune", f"--model={folder}", "--sequence=8"]
+    command += [f"--out={folder / 'run'}", f"--text={ROOT / 'LICENSE'}", "--learning_rate=0.01"]
+    done = subprocess.run([*command, *flags], cwd=ROOT, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    assert "100%" in done.stderr
+    return done.stdout
+
+
+@pytest.mark.slow
+def test_each_recipe_ends_within_2_percent_of_bf16(tmp_path):
+    printed = run_example(tmp_path, "--quant=all", "--steps=40", "--layout=tuple_fsdp")
+    final = {name: float(loss) for name, loss in re.findall(r"(?m)^(\w+) +(\d\.\d{4}) ", printed)}
+    assert final.pop("bf16") < 0.7 * float(re.search(r"step 1: loss (\S+)", printed)[1])
+    (want,) = map(float, re.findall(r"(?m)^bf16 +(\S+)", printed))
+    assert final == pytest.approx(
+        dict.fromkeys(["fp8", "fp8_row", "fp8_block", "int8"], want), rel=0.02
     )
+    assert len({want, *final.values()}) == 5
+    assert (tmp_path / "run" / "losses.png").read_bytes().startswith(b"\x89PNG")
 
-    def losses(out, *flags):
-        command = [
-            sys.executable,
-            "-m",
-            "examples.finetune",
-            f"--model={tmp_path}",
-            f"--out={tmp_path / out}",
-        ]
-        done = subprocess.run(
-            [*command, f"--text={__file__}", "--sequence=8", "--learning_rate=0.01", *flags],
-            cwd=ROOT,
-            capture_output=True,
-            text=True,
-        )
-        assert done.returncode == 0, done.stderr
-        assert "100%" in done.stderr
-        return {
-            int(step): float(loss)
-            for step, loss in re.findall(r"step (\d+): loss (\S+)", done.stdout)
-        }
 
-    whole = losses("run", "--steps=4", "--save_every=2")
+def test_a_resumed_run_goes_on_as_an_unbroken_one_on_another_layout(tmp_path):
+    def losses(*flags):
+        found = re.findall(r"step (\d+): loss (\S+)", run_example(tmp_path, *flags))
+        return {int(step): float(loss) for step, loss in found}
+
+    whole = losses("--steps=4", "--save_every=2")
     shutil.rmtree(tmp_path / "run" / "4")
-    resumed = losses("run", "--steps=4", "--layout=tuple_fsdp")
+    resumed = losses("--steps=4", "--layout=tuple_fsdp")
     assert resumed == pytest.approx({3: whole[3], 4: whole[4]}, abs=1e-5)
 
 
