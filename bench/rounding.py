@@ -1,56 +1,19 @@
 """Compiles an MLP step for an H100, and prints the bytes that rounding to 8 bits moves."""
 
-import functools
-from typing import Any
-
-import jax
-import jax.numpy as jnp
 from absl import flags
 
-import shardmap
-from shardmap.auditing.hlo_text import parse_module
 from shardmap.cli.startup import run_with_flags
 from shardmap.kernels.hardware import CHIPS
 from shardmap.ops.recipes import RECIPES
 from shardmap.progress import progress
 from shardmap.tables import format_bytes, format_table
-from shardmap.tuning.workloads import Shape, parse_shape, whole_mlps
+from shardmap.tuning.workloads import parse_shape
 
 from . import common
+from .rounding_bytes import least, moved_outside_kernels
 
 _SHAPE = flags.DEFINE_string("shape", "llama3-8b", "A name or TxDxF.")
 _QUANT = flags.DEFINE_list("quant", [], f"Of {', '.join(RECIPES)}. Default: all.")
-
-
-def moved_outside_kernels(shape: Shape, quant: str) -> int:
-    """What XLA's own fusions read and write in a forward and backward pass."""
-    mesh = shardmap.offline_mesh({"chip": 1})
-    x, wi, wo, dy = whole_mlps(shape, "pair")[1].abstract_inputs(
-        jnp.bfloat16, jax.NamedSharding(mesh, jax.P())
-    )
-
-    def step(dy: Any, *arrays: Any) -> Any:
-        y, pull_back = jax.vjp(functools.partial(shardmap.mlp, mesh=mesh, quant=quant), *arrays)
-        return y, pull_back(dy)
-
-    module = parse_module(jax.jit(step).lower(dy, x, wi, wo).compile().as_text() or "")
-    entry = module.computations[module.entry]
-    return sum(
-        array.bytes
-        for instruction in entry.values()
-        if instruction.opcode in ("fusion", "copy")
-        for each in (instruction, *map(entry.__getitem__, instruction.operands))
-        for array in each.arrays
-    )
-
-
-def least(shape: Shape) -> int:
-    """If every maximum were free, and each epilogue wrote 8 bits in place of 16.
-
-    x is read and written in each pass. dy and each weight are read once, and written in two forms.
-    """
-    t, d, f = shape
-    return 2 * 3 * t * d + 4 * (t * d + 3 * d * f)
 
 
 def main() -> bool:

@@ -40,8 +40,12 @@ def _no_tuning_file(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
 
 
+@pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """Skips, by name, a backend that is not installed or that the accelerator cannot run."""
+    """Skips, by name, a backend that is not installed or that the accelerator cannot run.
+
+    The Pallas interpreters are slow, and so is every test of a whole layer that names one.
+    """
     absent = {}
     if not importlib.util.find_spec("triton"):
         absent["triton"] = "triton is not installed (it is published for Linux only)"
@@ -51,6 +55,8 @@ def pytest_collection_modifyitems(items):
             if why := dispatch.backend_type(name)(device=Device.default()).unsupported(problem):
                 absent[name] = f"{name} {why}"
     for item in items:
+        if item.path.parent.name != "kernels" and re.search(r"\[.*pallas_[gt]pu", item.name):
+            item.add_marker(pytest.mark.slow)
         for name in absent.keys() & set(re.findall("pallas_gpu|pallas_tpu|triton", item.name)):
             item.add_marker(pytest.mark.skip(reason=absent[name]))
 

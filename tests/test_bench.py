@@ -52,6 +52,7 @@ def test_micro_in_8_bits(tmp_path):
         assert errors[f"gate_up_grad_{recipe}", "auto"] < 0.015
 
 
+@pytest.mark.slow
 def test_experts(tmp_path):
     done = bench("experts", "--shapes=tiny-moe-skewed", "--seconds=0", f"--out={tmp_path}")
     assert done.returncode == 0, done.stderr
@@ -63,6 +64,7 @@ def test_experts(tmp_path):
     assert {"pallas_gpu", "jax_kernels", "tokamax"} <= set(document["skipped"])
 
 
+@pytest.mark.slow
 def test_sharded(tmp_path):
     done = bench("sharded", "--shape=64x32x64", "--seconds=0", f"--out={tmp_path}")
     assert done.returncode == 0, done.stderr

@@ -72,6 +72,7 @@ def test_twenty_steps_match_plain_flax(tmp_path, layout):
         ("pallas_gpu", "tensor_sequence", "float16", 3e-3),  # It has no f32.
     ],
 )
+@pytest.mark.slow
 def test_a_few_steps_on_the_kernels(tmp_path, backend, layout, dtype, limit):
     want = plain_losses(plain_llama.write_checkpoint(tmp_path, layers=1), 3)
     got = our_losses(
@@ -130,6 +131,7 @@ def test_each_recipe_ends_within_2_percent_of_bf16(tmp_path):
     assert (tmp_path / "run" / "losses.png").read_bytes().startswith(b"\x89PNG")
 
 
+@pytest.mark.slow
 def test_a_resumed_run_goes_on_as_an_unbroken_one_on_another_layout(tmp_path):
     def losses(*flags):
         found = re.findall(r"step (\d+): loss (\S+)", run_example(tmp_path, *flags))

@@ -212,6 +212,7 @@ def test_remat_names(name, loops):
 @pytest.mark.parametrize(
     ("backend", "transport"), [("xla", "ragged"), ("xla", "gather"), ("triton", "ragged")]
 )
+@pytest.mark.slow
 def test_vmap_and_scan(backend, transport):
     mesh, args = make_mesh(e=2), moe_args((2, 8), 8, 8, 4, 2)
     options = {"mesh": mesh, "backend": backend, "interpret": True, "precision": "highest"}

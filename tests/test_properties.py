@@ -259,6 +259,7 @@ def test_every_suggestion_is_accepted(rng):
         assert axes_of(mended) <= axes_of(specs) - {"z"}
 
 
+@pytest.mark.slow
 def test_maxtext_rules_are_never_refused():
     for sizes in itertools.product([1, 2], repeat=len(MAXTEXT_AXES)):
         mesh = dict(zip(MAXTEXT_AXES, sizes, strict=True))

@@ -169,12 +169,13 @@ def test_shards_that_are_not_whole_blocks_are_refused():
     assert "would cut the blocks of 128" in str(plan)
 
 
-@pytest.mark.parametrize("recipe", [slow("fp8"), slow("fp8_row"), "fp8_block", "int8"])
+@each_recipe
 @pytest.mark.parametrize(
     ("x", "w", "contract", "how"),
     [((4, 32, 256), (256, 4, 64), 1, "column"), ((4, 32, 4, 64), (4, 64, 256), 2, "row")],
 )
 @pytest.mark.parametrize("tensor", ["tensor", "tensor_sequence"])
+@pytest.mark.slow
 def test_gemm_on_attention_weights(recipe, x, w, contract, how, tensor):
     args = gemm_args(x, w, contract)
     specs = GemmSpecs.from_axes(fsdp="dp", parallel=how, contract=contract, **{tensor: "tp"})

@@ -59,6 +59,7 @@ def test_reads_the_layer_that_is_asked_for(tmp_path, family, sharded):
     assert f"cut down from D={D}, F={F}" in got.origin
 
 
+@pytest.mark.slow
 def test_with_no_network_it_says_so_and_uses_seeded_weights(tmp_path):
     with socket.socket() as closed:  # Bound but not listening, so it refuses every connection.
         closed.bind(("127.0.0.1", 0))
@@ -160,6 +161,7 @@ def test_the_demos_float64_experts_agree_with_the_tests():
     assert (dx * a).sum() + (drouter * b).sum() == pytest.approx(slope, rel=1e-5)
 
 
+@pytest.mark.slow
 def test_demo_of_experts(capsys, monkeypatch):
     flags = [
         "demo",

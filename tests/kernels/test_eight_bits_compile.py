@@ -6,7 +6,7 @@ import jax
 import pytest
 from helpers import lower_mlp, lower_moe, make_mesh, mesh_of
 
-from bench import compilers, rounding
+from bench import compilers, rounding_bytes
 from shardmap import MlpSpecs, MoeSpecs
 from shardmap.kernels.hardware import CHIPS
 from shardmap.tuning import expert_workloads, offline
@@ -57,7 +57,11 @@ def test_maxima_from_the_epilogues_bound_what_rounding_moves():
     # An epilogue's array is read once for its first form, and XLA may make a second from that.
     # Finding their maxima apart would read 8 bytes more for each of T x F.
     most = (3 + 2 * 5 + 3) * t * f + 3 * 6 * d * f + 18 * t * d
-    assert rounding.least(shape) < rounding.moved_outside_kernels(shape, "fp8") < 1.05 * most
+    assert (
+        rounding_bytes.least(shape)
+        < rounding_bytes.moved_outside_kernels(shape, "fp8")
+        < 1.05 * most
+    )
 
 
 @pytest.mark.parametrize(

@@ -53,6 +53,7 @@ def test_only_one_module_imports_private_jax():
 
 
 @pytest.mark.parametrize("backend", KERNELS)
+@pytest.mark.slow
 def test_eight_devices_run_after_run(backend):
     mesh, args = make_mesh(dp=2, tp=4), mlp_args((16,), 32, 64, "bfloat16")
     step = with_gradients(

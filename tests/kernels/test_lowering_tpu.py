@@ -231,6 +231,7 @@ def test_ragged_sizes_with_biases_and_a_mask(sizes, dtype, activation):
 
 @pytest.mark.parametrize("form", FORMS)
 @each_chip
+@pytest.mark.slow
 def test_default_tiles(chip, form):
     backend, distinct = compilers.backend_for(chip), {}
     for shape in SHAPES.values():

@@ -37,6 +37,7 @@ def test_it_passes_kernels_that_are_right(capsys):
     assert "checked and not timed" in out
 
 
+@pytest.mark.slow
 def test_it_checks_experts(capsys):
     assert main(["check", "--shape", "24x32x64x3x2", "--backend", "pallas_tpu", "--all"]) == 0
     found = verdicts(capsys.readouterr().out)
