@@ -206,14 +206,14 @@ def backward(
             )
             if schedule.dwo.ring:
                 # Nothing comes before `dy @ wo.T` for wo to travel beside, so dwo goes first.
-                hidden = epilogues.hidden(preact, activation, mask).astype(call.dtype)
+                hidden: Any = epilogues.hidden(preact, activation, mask).astype(call.dtype)
                 dwo, (whole_wo,) = schedule.dwo(call, hidden, dy, types[1], gathering={"wo": wo})
                 (dpreact,) = call.run("dpreact", grad(dy, whole_wo, preact, with_hidden=False))
             else:
                 whole_wo, dwo = wo, None
                 is_read = "wo" not in frozen or lora.of.wo_a is not None
                 dpreact, *rest = call.run("dpreact", grad(dy, wo, preact, with_hidden=is_read))
-                (hidden,) = rest[0] if is_read else (None,)
+                hidden = rest[0][0] if is_read else None
                 if "wo" not in frozen:
                     dwo, _ = schedule.dwo(call, hidden, dy, types[1], total=sums.wo)
             dwi = [
