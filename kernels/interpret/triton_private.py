@@ -15,6 +15,7 @@ from triton.runtime import interpreter
 from triton.runtime.jit import JITFunction
 
 _BUILDER = interpreter.interpreter_builder
+_PATCH_TENSOR = interpreter._patch_lang_tensor
 _AS_BITS = {"bf16": jnp.bfloat16, "fp8e4nv": jnp.float8_e4m3fn, "fp8e5": jnp.float8_e5m2}
 
 
@@ -59,9 +60,10 @@ def _cast(source: Any, target: Any, *_: Any) -> Any:
     return interpreter.TensorHandle(data, target.scalar)
 
 
-def _program_id(axis: int) -> Any:
-    """With no dimensions. Triton 3.6 gives it one, and NumPy will not make an index of that."""
-    return interpreter.TensorHandle(np.array(_BUILDER.grid_idx[axis], np.int32), tl.int32)
+def _patch_tensor(tensor: Any, scope: Any) -> None:
+    """Triton 3.6 gives a scalar one dimension, and NumPy will not make a loop's bound of that."""
+    _PATCH_TENSOR(tensor, scope)
+    tensor.__index__ = lambda self: int(self.handle.data.item())
 
 
 def _sum(x: Any, axis: int, keep_dims: bool) -> Any:
@@ -87,11 +89,11 @@ def interpret(
         "create_dot": _dot,
         "cast_impl": _cast,
         "create_fp_to_fp": _cast,
-        "create_get_program_id": _program_id,
     }
     with (
         mock.patch.multiple(_BUILDER, **mended),
         mock.patch.multiple(tl, sum=_sum, max=_max),
+        mock.patch.object(interpreter, "_patch_lang_tensor", _patch_tensor),
         np.errstate(all="ignore"),
     ):
         executor(**arguments)

@@ -146,7 +146,8 @@ def candidates(problem: Problem, cores: int) -> list[GpuTiles]:
         # One consumer's promotion runs beside the other's products, so they share a tile.
         # Two sums and a product, each 128 wide, leave no registers for anything else.
         crowded = problem.spec.tile_size or problem.bias or problem.aux_inputs or problem.groups
-        width, pingpong = 128 // parts if crowded else 128, height == 64
+        is_narrow = (crowded and parts == 2) or len(problem.aux_inputs) > 1
+        width, pingpong = 64 if is_narrow else 128, height == 64
     rows, sharing = pl.cdiv(m, height), pl.cdiv(together, height)
     rows *= problem.groups.number if problem.groups and problem.by_contraction else 1
     # Wide tiles reuse operands best. Narrow them while half the tile or the chip would idle.

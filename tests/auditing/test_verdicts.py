@@ -100,7 +100,7 @@ WRAPPERS = {
 
 
 @pytest.mark.parametrize("wrapper", WRAPPERS)
-@pytest.mark.parametrize(("number", "kind"), enumerate(["all-to-all", "activation-gather"]))
+@pytest.mark.parametrize(("number", "kind"), [(0, "all-to-all"), (1, "activation-gather")])
 def test_both_faults_whatever_the_order_of_the_dimensions(devices, number, kind, wrapper):
     fault, (wrap, reorder) = both_faults(devices)[number], WRAPPERS[wrapper]
     x, *weights, _ = fault.abstract_inputs(8, 1024, 128, 512, jnp.bfloat16)

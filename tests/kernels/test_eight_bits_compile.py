@@ -4,8 +4,9 @@ import re
 
 import jax
 import pytest
-from helpers import lower_mlp, lower_moe, make_mesh, mesh_of
+from helpers import abstract, lower_mlp, lower_moe, make_mesh, mesh_of
 
+import shardmap
 from bench import compilers, rounding_bytes
 from shardmap import MlpSpecs, MoeSpecs
 from shardmap.kernels.hardware import CHIPS
@@ -119,3 +120,24 @@ def test_experts_lower_for_a_tpu_on_xla(quant):
     text = lower_moe(specs, mesh_of(chip, e=8), *sizes, platform="tpu", quant=quant).as_text()
     operands = re.findall(r"(?:dot_general|ragged_dot).*: \(tensor<[\dx]+(\w+)>", text)
     assert set(operands) == {"i8" if quant == "int8" else "f8E4M3FN"}
+
+
+@pytest.mark.cuda_plugin
+@pytest.mark.parametrize("quant", [None, "fp8_block"])
+def test_adapters_and_biases_beside_frozen_weights_on_an_h100(quant):
+    mesh, (t, d, f) = h100s(chip=1), SHAPES["small"]
+
+    def array(*shape):
+        return abstract(shape, mesh, jax.P())
+
+    def loss(lora, x, wi, wo, bi):
+        wi, wo = shardmap.quantize((wi, wo), quant) if quant else (wi, wo)
+        y = shardmap.mlp(x, wi, wo, bi=bi, lora=lora, quant=quant, mesh=mesh)
+        return (y * y).sum()
+
+    lora = {"wi_0": (array(d, 8), array(8, f)), "wo": (array(f, 8), array(8, d))}
+    arrays = array(t, d), array(d, 2, f), array(f, d), array(2, f)
+    with offline.mosaic_gpu_kernels() as kernels:
+        jax.jit(jax.grad(loss, (0, 1))).lower(lora, *arrays).compile()
+    assert {"shardmap_gate_up", "shardmap_gate_up_grad"} <= {kernel.name for kernel in kernels}
+    assert not [kernel.name for kernel in kernels if kernel.spilled_bytes or kernel.serialised]
