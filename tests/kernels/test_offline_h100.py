@@ -23,7 +23,7 @@ from shardmap import MlpSpecs
 from shardmap.kernels import fused_mlp_pallas
 from shardmap.kernels.hardware import CHIPS
 from shardmap.tuning import offline
-from shardmap.tuning.workloads import Shape, whole_mlps
+from shardmap.tuning.workloads import Shape, plain_mlp, whole_mlps
 
 pytestmark = pytest.mark.cuda_plugin
 SPECS = MlpSpecs.from_axes(fsdp="fsdp", tensor_sequence="tp")
@@ -152,14 +152,40 @@ def compile_whole_mlp(shape, form, training, **options):
     return jax.jit(functools.partial(work.run, mlp)).lower(*inputs).compile()
 
 
+XLA_PADS_WO = pytest.mark.xfail(
+    jax.__version_info__ < (0, 12),
+    reason="To split an uneven contraction, this XLA pads wo. It does so in plain JAX too.",
+    raises=AssertionError,
+    strict=True,
+)
+
+
 @pytest.mark.parametrize("form", ["fused", "pair"])
 @pytest.mark.parametrize(
-    ("f", "backend"), [(14336, "auto"), (14337, "auto"), (14344, "auto"), (14336, "pallas_gpu")]
+    ("f", "backend"),
+    [
+        (14336, "auto"),
+        (14336, "pallas_gpu"),
+        pytest.param(14337, "auto", marks=XLA_PADS_WO),
+        pytest.param(14344, "auto", marks=XLA_PADS_WO),
+    ],
 )
 def test_decoding_copies_no_weight(f, backend, form):
     compiled = compile_whole_mlp(Shape(16, 4096, f), form, training=False, backend=backend)
     # The least that a copy could take is one of the three matrices.
     assert compiled.memory_analysis().temp_size_in_bytes < 3 * 4096 * f * 2 / 30
+
+
+@pytest.mark.parametrize("form", ["fused", "pair"])
+@pytest.mark.parametrize("f", [14336, 14337, 14344])
+def test_decoding_takes_no_more_memory_than_plain_jax(f, form):
+    shape = Shape(16, 4096, f)
+    inputs = whole_mlps(shape, form)[0].abstract_inputs(
+        jnp.bfloat16, jax.NamedSharding(h100s(one=1), jax.P())
+    )
+    plain = jax.jit(plain_mlp).lower(*inputs).compile().memory_analysis()
+    ours = compile_whole_mlp(shape, form, training=False).memory_analysis()
+    assert ours.temp_size_in_bytes <= plain.temp_size_in_bytes
 
 
 @pytest.mark.parametrize("form", ["fused", "pair"])
