@@ -80,8 +80,6 @@ def shardmap_gemm(
 
     BY_ROWS: tl.constexpr = GROUPS > 0 and not BY_DEPTH
     SCALE_BLOCKS: tl.constexpr = (K + SCALE_K - 1) // SCALE_K if SCALE_K > 0 else 1
-    # Hopper keeps about 14 bits of a sum of fp8 products. This moves it to f32 after each step.
-    PROMOTE: tl.constexpr = TILE_K if len(SCALES) > 0 and tl.float32 == SUM else None
     used_rows = ROWS
     if BY_ROWS:
         used_rows = tl.load(ptrs[TABLES[0]] + GROUPS) // TILE_M
@@ -89,11 +87,11 @@ def shardmap_gemm(
     for index in tl.range(
         tl.program_id(0), used_rows * COLUMNS * (GROUPS if BY_DEPTH else 1), PROGRAMS
     ):
-        tile, group, first_depth, last_depth = index, 0, 0, K
+        tile, group, first_step, last_step = index, 0, 0, (K + TILE_K - 1) // TILE_K
         if BY_DEPTH:
             tile, group = index % (ROWS * COLUMNS), index // (ROWS * COLUMNS)
-            first_depth = tl.load(ptrs[TABLES[0]] + group)
-            last_depth = tl.load(ptrs[TABLES[0]] + group + 1)
+            first_step = tl.load(ptrs[TABLES[0]] + group) // TILE_K
+            last_step = tl.load(ptrs[TABLES[0]] + group + 1) // TILE_K
         # Tiles go down BAND rows before they go across, so that neighbours share operands in L2.
         first_row = tile // (BAND * COLUMNS) * BAND
         height = tl.minimum(used_rows - first_row, BAND)
@@ -113,7 +111,9 @@ def shardmap_gemm(
         scale_columns = columns if SCALE_N % TILE_N != 0 else first_column
         gate = tl.full((TILE_M, TILE_N), 0, tl.float32 if IN_STEPS else SUM)
         up = gate
-        for start in range(first_depth, last_depth, TILE_K):
+        # Counting steps shows Triton that a group's are aligned, so it loads along K in vectors.
+        for step in range(first_step, last_step):
+            start = step * TILE_K
             depths = (start + tl.arange(0, TILE_K)).to(OFFSET)
             in_depth = (depths < K) | (K % TILE_K == 0)
             a_ptrs = ptrs[0] + rows * A_ROW + depths[None, :] * A_DEPTH
@@ -132,11 +132,7 @@ def shardmap_gemm(
                         term *= of_a * tl.load(of_b, scale_columns < N, 0.0)
                     sums += (total + term,)
                 else:
-                    sums += (
-                        tl.dot(
-                            a, b, total, PRECISION, max_num_imprecise_acc=PROMOTE, out_dtype=SUM
-                        ),
-                    )
+                    sums += (tl.dot(a, b, total, PRECISION, out_dtype=SUM),)
             gate, up = sums[0], sums[len(B) - 1]
 
         pieces = ()

@@ -74,7 +74,9 @@ def test_maxima_from_the_epilogues_bound_what_rounding_moves():
             pytest.param(*case, marks=pytest.mark.slow, id="-".join(("triton", *case)))
             for case in [
                 ("sm_80", "int8", "llama3-8b"),
+                ("sm_80", "int8", "qwen3-30b-a3b"),
                 ("sm_90", "fp8", "llama3-8b"),
+                ("sm_90", "fp8", "qwen3-30b-a3b"),
                 ("sm_90", "fp8_block", "qwen3-30b-a3b"),
                 ("sm_100", "fp8_row", "llama3-8b"),
             ]
@@ -88,7 +90,17 @@ def test_default_tiles_compile_cleanly(target, quant, shape):
         expert_workloads.parse_shape(shape),
     )
     for work in expert_workloads.operations(sizes, platform=platform, quant=quant)[1:6]:
-        assert not compilers.compile_for(target, work.problem("bfloat16")).faults, work.name
+        compiled = compilers.compile_for(target, work.problem("bfloat16"))
+        assert not compiled.faults, work.name
+        assert platform == "tpu" or "cp.async" in compiled.gpu.ptx, f"{work.name} has no pipeline"
+
+
+def test_triton_moves_each_step_of_an_fp8_sum_to_f32_on_hopper():
+    """The interpreter sums in f32 anyway, so only the compiled code can show this."""
+    work = expert_workloads.operations(SHAPES["small"], platform="gpu", quant="fp8")[1]
+    ir = compilers.compile_for("sm_90", work.problem("bfloat16")).triton_ir
+    (start,) = re.findall(r"warp_group_dot %\w+, %\w+, (%\w+)", ir)
+    assert f"{start} = arith.constant dense<0.000000e+00>" in ir
 
 
 @pytest.mark.parametrize("backend", ["auto", "pallas_tpu"])

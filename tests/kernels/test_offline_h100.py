@@ -12,8 +12,10 @@ from helpers import (
     assert_audit_tells_the_faults,
     lower_loss,
     lower_mlp,
+    lower_moe,
     lower_step,
     make_mesh,
+    mesh_of,
     products_beside,
 )
 from jax.sharding import AbstractDevice, AbstractMesh
@@ -143,6 +145,15 @@ def test_triton_lowers_through_jax_triton(backend, kind):
     kernels = 6 if backend == "triton" else 2
     assert text.count("output_operand_alias<") == 1  # The pre-activations.
     assert (text.count("@triton_kernel_call"), text.count("dot_general")) == (kernels, 6 - kernels)
+
+
+@pytest.mark.parametrize("quant", [None, "fp8_block", "int8"])
+def test_experts_lower_through_jax_triton(quant):
+    specs, options = shardmap.MoeSpecs.from_axes(expert="e"), {"backend": "triton", "quant": quant}
+    sizes = (8, 8192), 2048, 768, 128, 8
+    text = lower_moe(specs, mesh_of("h100", e=8), *sizes, platform="cuda", **options).as_text()
+    assert "@triton_kernel_call" in text
+    assert "dot_general" not in text
 
 
 def compile_whole_mlp(shape, form, training, **options):
