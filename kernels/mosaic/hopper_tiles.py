@@ -134,7 +134,7 @@ def fit(tiles: GpuTiles, problem: Problem, shared_bytes: int, overlapped: bool) 
 
 def candidates(problem: Problem, cores: int) -> list[GpuTiles]:
     """The default tiles, then others that are worth timing."""
-    (m, _, n), parts = problem.sizes, problem.accumulators
+    (m, k, n), parts = problem.sizes, problem.accumulators
     # Half of a 128-row tile would be padding at decode sizes.
     together = problem.block if problem.by_rows else m  # Rows that share one `b`.
     height = 64 if together <= 64 and not problem.by_contraction else 128
@@ -159,6 +159,9 @@ def candidates(problem: Problem, cores: int) -> list[GpuTiles]:
     default = GpuTiles(
         m=height, n=width, band=2048 // (width * parts), pingpong=pingpong, cluster=cluster
     )
+    if promotes(problem) and problem.aux_inputs and pl.cdiv(k, 128) == 8:
+        # With just eight steps, ptxas spills unless the stages divide them.
+        default = dataclasses.replace(default, stages=4)
     wide, narrow = 256 // parts, 128 // parts
     found = [
         default,
