@@ -59,7 +59,9 @@ class TritonTiles:
 
     def options(self, device: Device) -> dict[str, int]:
         """For Triton's compiler."""
-        return {
+        # On Blackwell, ptxas spills to fit in one more program unless it is given a limit.
+        limit = {"maxnreg": min(255, 2048 // self.warps)} if (device.sm or 0) >= 100 else {}
+        return limit | {
             "num_warps": self.warps,
             "num_stages": self.stages,
             "enable_fp_fusion": True,
