@@ -1,5 +1,6 @@
 """Tests run on 8 CPU devices. SHARDMAP_TEST_DEVICE=cuda or tpu compiles test_kernels.py instead."""
 
+import gc
 import importlib.util
 import os
 import re
@@ -21,6 +22,7 @@ from shardmap.kernels.hardware import Device
 from shardmap.tuning.workloads import SHAPES, operations
 
 jax.config.update("jax_num_cpu_devices", 8)
+gc.set_threshold(50_000)  # Tracing makes many objects, and few of them are garbage.
 hypothesis.settings.register_profile(
     "seeded",
     derandomize=True,

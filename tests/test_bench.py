@@ -18,9 +18,9 @@ ROOT = Path(__file__).parent.parent
 V1 = ROOT / "tests" / "data" / "bench-v1.json"
 
 
-def bench(name, *flags):
+def bench(name, *flags, timeout=300):
     command = [sys.executable, "-m", f"bench.{name}", *flags]
-    return subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=300)
+    return subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=timeout)
 
 
 def test_micro(tmp_path):
@@ -79,7 +79,8 @@ def test_sharded(tmp_path):
 @pytest.mark.slow
 def test_the_hardware_command_rehearsed_on_a_cpu(tmp_path):
     flags = "--platform=cpu", "--tests=xla and matmul_transposes", f"--out={tmp_path}"
-    done = bench("hardware", *flags)
+    # The default time is for an accelerator's host. Two shared cores can need more.
+    done = bench("hardware", *flags, "--seconds=1200", timeout=1260)
     assert done.returncode == 0, done.stdout
     passed = re.findall(r"(?m)^(\w+) +passed", done.stdout)
     assert passed == [
