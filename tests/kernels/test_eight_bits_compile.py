@@ -69,7 +69,7 @@ def test_maxima_from_the_epilogues_bound_what_rounding_moves():
     ("target", "quant", "shape"),
     [
         pytest.param("sm_90a", "fp8_row", "decode-16", marks=pytest.mark.cuda_plugin),
-        pytest.param("sm_90a", "fp8", "8192x1024x2816", marks=pytest.mark.cuda_plugin),
+        pytest.param("sm_90a", "fp8", "4096x1024x4096", marks=pytest.mark.cuda_plugin),
         pytest.param("sm_90a", "int8", "qwen3-30b-a3b", marks=pytest.mark.cuda_plugin),
         *(
             pytest.param(*case, marks=pytest.mark.slow, id="-".join(("triton", *case)))
