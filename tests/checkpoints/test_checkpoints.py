@@ -7,6 +7,7 @@ import numpy as np
 import optax
 import orbax.checkpoint as ocp
 import pytest
+import reference
 from flax import linen, nnx
 from helpers import BACKENDS, TP, make_mesh, normal
 from jax.sharding import NamedSharding
@@ -154,13 +155,19 @@ def test_maxtexts_fused_and_split_trees():
 
 
 def test_a_split_layer_computes_what_the_fused_one_does():
-    mesh, x = make_mesh(dp=2, tp=4), normal((8, D))
-    fused = shardmap.linen.Mlp(
-        F, specs=TP, mesh=mesh, use_bias=True, bias_init=jax.nn.initializers.normal(1.0)
-    )
-    y, variables = fused.init_with_output(jax.random.key(0), x)
+    """In eighths, so that every sum is exact: XLA's order depends on the shape and the CPU."""
+    options = {"activation": "relu", "use_bias": True, "bias_init": jax.nn.initializers.normal(1.0)}
+    fused = shardmap.linen.Mlp(F, specs=TP, mesh=make_mesh(dp=2, tp=4), **options)
     apart = fused.clone(fused=False, specs=MlpSpecs(TP.x, P(None, "tp"), TP.wo, TP.hidden))
-    np.testing.assert_array_equal(apart.apply(split(variables), x), y)
+    x = normal((8, D))
+    x, variables = jax.tree.map(
+        lambda a: (8 * a).round() / 8, (x, fused.init(jax.random.key(0), x))
+    )
+    wi, wo = (linen.unbox(variables)["params"][name] for name in ("wi", "wo"))
+    args = {"x": x, "wi": wi["kernel"], "bi": wi["bias"], "wo": wo["kernel"], "bo": wo["bias"]}
+    want, _ = reference.mlp(args, x, "relu")
+    np.testing.assert_array_equal(fused.apply(variables, x), want)
+    np.testing.assert_array_equal(apart.apply(split(variables), x), want)
     assert linen.get_partition_spec(split(variables))["params"]["wi_1"]["kernel"] == P(None, "tp")
     assert linen.get_partition_spec(fuse(split(variables))) == linen.get_partition_spec(variables)
 
