@@ -117,19 +117,10 @@ def _triton(target: str, backend: Any, problem: Problem, tiles: Any) -> Compiled
     )
 
 
-# The compiler keeps what it has compiled, and reports a kernel only the first time.
-_MOSAIC_GPU_KERNELS: dict[str, offline.GpuKernel] = {}
-
-
 def mosaic_gpu(function: Callable[..., Any], inputs: Sequence[Any], tiles: Any) -> Compiled:
     with jax.sharding.use_abstract_mesh(_on_one("h100").mesh.abstract_mesh):
         lowered = jax.jit(function).lower(*inputs)
-    (key,) = re.findall(r'kernel_hash = "(.*?)", module', lowered.as_text())
-    if key not in _MOSAIC_GPU_KERNELS:
-        with offline.mosaic_gpu_kernels() as kernels:
-            lowered.compile()
-        (_MOSAIC_GPU_KERNELS[key],) = kernels
-    kernel = _MOSAIC_GPU_KERNELS[key]
+    _, (kernel,) = offline.compile_with_kernels(lowered)
     assert kernel.shared_bytes, "The compiler did not report the kernel's shared memory."
     return Compiled(
         tiles=tiles,

@@ -1,18 +1,20 @@
 """Chips to compile for on a machine that has none."""
 
-import contextlib
 import dataclasses
+import hashlib
 import math
 import os
 import re
 import tempfile
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from jax.experimental import topologies
+from jax.extend.mlir import ir
 from jax.sharding import AxisType, Mesh
+from jax.stages import Compiled, Lowered
 
 from ..kernels import hardware
 
@@ -110,21 +112,17 @@ class GpuKernel:
         return "serialized" in self.ptxas_log
 
 
-@contextlib.contextmanager
-def mosaic_gpu_kernels() -> Iterator[list[GpuKernel]]:
-    """Fills the list, on exit, with the Mosaic GPU kernels that were compiled inside the block."""
-    kernels: list[GpuKernel] = []
+def compile_with_kernels(lowered: Lowered) -> tuple[Compiled, list[GpuKernel]]:
+    """Compiles a newly lowered program, and reports every Mosaic GPU kernel in it."""
+    from unittest import mock  # It loads asyncio, which `import shardmap` has no use for.
+
+    _renew_kernel_hashes(lowered.compiler_ir())
+    kernels = []
     with tempfile.TemporaryDirectory() as folder:
         settings = {"TO": folder, "PTX": "1", "PTXAS": "1"}
         settings = {f"MOSAIC_GPU_DUMP_{key}": value for key, value in settings.items()}
-        before = {key: os.environ[key] for key in settings if key in os.environ}
-        os.environ.update(settings)
-        try:
-            yield kernels
-        finally:
-            for key in settings:
-                del os.environ[key]
-            os.environ.update(before)
+        with mock.patch.dict(os.environ, settings):
+            compiled = lowered.compile()
         for log in sorted(Path(folder).glob("*.ptxas")):
             name = re.sub(r"_\d+$", "", log.stem)
             passes = log.with_suffix(".mlir-passes.log").read_text()
@@ -132,3 +130,21 @@ def mosaic_gpu_kernels() -> Iterator[list[GpuKernel]]:
             size = shared and re.search(rf"{shared[1]} = arith.constant (\d+)", passes)
             ptx = log.with_suffix(".ptx").read_text()
             kernels.append(GpuKernel(name, ptx, log.read_text(), int(size[1]) if size else 0))
+    return compiled, kernels
+
+
+def _renew_kernel_hashes(module: Any) -> None:
+    """The compiler keeps kernels by their hash, and reports only those that it has not seen."""
+    salt = os.urandom(16)
+
+    def renew(op: Any) -> ir.WalkResult:
+        config = op.attributes.get("mhlo.backend_config")
+        if config and "kernel_hash" in config:
+            entries = {entry.name: entry.attr for entry in config}
+            digest = hashlib.sha256(salt + entries["kernel_hash"].value_bytes).digest()
+            entries["kernel_hash"] = ir.StringAttr.get(digest)
+            op.attributes["mhlo.backend_config"] = ir.DictAttr.get(entries)
+        return ir.WalkResult.ADVANCE
+
+    with module.context:
+        module.operation.walk(renew)

@@ -22,8 +22,8 @@ def h100s(**sizes):
 
 
 def compiled_cleanly(lowered):
-    with offline.mosaic_gpu_kernels() as kernels:
-        text = lowered.compile().as_text()
+    compiled, kernels = offline.compile_with_kernels(lowered)
+    text = compiled.as_text()
     assert kernels
     assert not [kernel.name for kernel in kernels if kernel.spilled_bytes or kernel.serialised]
     assert not re.search(r" dot\(|__cublas", text)
@@ -150,7 +150,6 @@ def test_adapters_and_biases_beside_frozen_weights_on_an_h100(quant):
 
     lora = {"wi_0": (array(d, 8), array(8, f)), "wo": (array(f, 8), array(8, d))}
     arrays = array(t, d), array(d, 2, f), array(f, d), array(2, f)
-    with offline.mosaic_gpu_kernels() as kernels:
-        jax.jit(jax.grad(loss, (0, 1))).lower(lora, *arrays).compile()
+    _, kernels = offline.compile_with_kernels(jax.jit(jax.grad(loss, (0, 1))).lower(lora, *arrays))
     assert {"shardmap_gate_up", "shardmap_gate_up_grad"} <= {kernel.name for kernel in kernels}
     assert not [kernel.name for kernel in kernels if kernel.spilled_bytes or kernel.serialised]

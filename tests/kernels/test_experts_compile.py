@@ -25,8 +25,8 @@ def h100s():
 @pytest.mark.cuda_plugin
 @each_transport
 def test_qwen3_on_eight_h100s(transport):
-    with offline.mosaic_gpu_kernels() as kernels:
-        compiled = lower_moe(SPECS, h100s(), *QWEN, transport=transport).compile()
+    lowered = lower_moe(SPECS, h100s(), *QWEN, transport=transport)
+    compiled, kernels = offline.compile_with_kernels(lowered)
     text = compiled.as_text()
     assert text.count('custom_call_target="mosaic_gpu_v2"') == 8
     assert not re.search(r" dot\(|__cublas", text)

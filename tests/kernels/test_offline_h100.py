@@ -37,8 +37,8 @@ def h100s(**axes):
 
 
 def compile_cleanly(lowered):
-    with offline.mosaic_gpu_kernels() as kernels:
-        text = lowered.compile().as_text()
+    compiled, kernels = offline.compile_with_kernels(lowered)
+    text = compiled.as_text()
     for kernel in kernels:
         assert (kernel.name, kernel.spilled_bytes, kernel.serialised) == (kernel.name, 0, False)
         for instruction in (
@@ -130,9 +130,20 @@ def test_arrays_past_two_billion_elements(t, d, f):
 def test_a_spill_is_seen(monkeypatch):
     monkeypatch.setattr(fused_mlp_pallas, "_CONSUMER_REGISTERS", 168)
     lowered = lower_mlp(SPECS, h100s(fsdp=1, tp=1), (1, 4104), 512, 4096, activation="gelu_exact")
-    with offline.mosaic_gpu_kernels() as kernels:
-        lowered.compile()
+    _, kernels = offline.compile_with_kernels(lowered)
     assert any(kernel.spilled_bytes for kernel in kernels)
+
+
+def test_a_kernel_that_was_compiled_before_is_reported():
+    def lowered():
+        mesh = h100s(one=1)
+        x, w = (abstract(shape, mesh, jax.P()) for shape in [(256, 128), (128, 256)])
+        return jax.jit(lambda *a: shardmap.gemm(*a, mesh=mesh, backend="pallas_gpu")).lower(x, w)
+
+    lowered().compile()
+    for _ in range(2):
+        _, kernels = offline.compile_with_kernels(lowered())
+        assert [kernel.name for kernel in kernels] == ["shardmap_matmul"]
 
 
 @pytest.mark.parametrize(
@@ -156,6 +167,7 @@ def test_experts_lower_through_jax_triton(quant):
     assert "dot_general" not in text
 
 
+@functools.cache
 def compile_whole_mlp(shape, form, training, **options):
     mesh, work = h100s(one=1), whole_mlps(shape, form)[training]
     mlp = functools.partial(shardmap.mlp, mesh=mesh, **options)
@@ -195,7 +207,7 @@ def test_decoding_takes_no_more_memory_than_plain_jax(f, form):
         jnp.bfloat16, jax.NamedSharding(h100s(one=1), jax.P())
     )
     plain = jax.jit(plain_mlp).lower(*inputs).compile().memory_analysis()
-    ours = compile_whole_mlp(shape, form, training=False).memory_analysis()
+    ours = compile_whole_mlp(shape, form, training=False, backend="auto").memory_analysis()
     assert ours.temp_size_in_bytes <= plain.temp_size_in_bytes
 
 
