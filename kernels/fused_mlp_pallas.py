@@ -62,7 +62,7 @@ def hopper_kernel(loop: hopper.MainLoop) -> None:
             tile = loop.scheduler.tile(turn)
             tile = tile._replace(row=tile.row + share * tiles.rows)
             loop.prefetch_aux(warpgroup, tile)
-            if hopper_tiles.promotes(problem):
+            if problem.promotes_on_hopper:
                 epilogue(tile, loop.multiply_and_promote(turn, first, tile, share))
             else:
                 multiply = functools.partial(loop.multiply, turn, first, tile.k_steps, share)

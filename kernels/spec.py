@@ -174,6 +174,14 @@ class Problem:
         return bool(self.spec.tile_size) or (self.dtype == INT8 and self.sizes.k > INT32_DEPTH)
 
     @property
+    def promotes_on_hopper(self) -> bool:
+        """Whether each step's product must be added to a sum in f32 registers there.
+
+        wgmma keeps only about 14 bits of a sum of fp8 products, so small terms would be lost.
+        """
+        return self.is_scaled and (self.dtype != INT8 or self.sums_in_steps)
+
+    @property
     def is_fused(self) -> bool:
         return self.spec.epilogue.activation is not None
 

@@ -5,7 +5,6 @@ import dataclasses
 from jax.experimental import pallas as pl
 
 from ..backend import UnsupportedError, check_blocks
-from ..quantized import INT8
 from ..spec import Problem, round_up
 
 CONSUMERS = 2
@@ -78,14 +77,6 @@ class GpuTiles:
         return self.m * self.cluster
 
 
-def promotes(problem: Problem) -> bool:
-    """Whether each step's product is added to a sum in f32 registers.
-
-    wgmma keeps only about 14 bits of a sum of fp8 products, so small terms would be lost.
-    """
-    return problem.is_scaled and (problem.dtype != INT8 or problem.sums_in_steps)
-
-
 def chunk_columns(problem: Problem) -> int:
     """The width of one epilogue chunk: 128 bytes of output, or less where registers are short."""
     activation = problem.spec.epilogue.activation
@@ -109,7 +100,7 @@ def fit(tiles: GpuTiles, problem: Problem, shared_bytes: int, overlapped: bool) 
         raise UnsupportedError(
             f"{tiles} does not suit {problem}, whose k must be a multiple of 128 within one scale."
         )
-    if promotes(problem) and tiles.n > 128:
+    if problem.promotes_on_hopper and tiles.n > 128:
         raise UnsupportedError(
             f"{tiles} leaves no registers for a step's product in {problem}. Use n of 128 or less."
         )
@@ -142,7 +133,7 @@ def candidates(problem: Problem, cores: int) -> list[GpuTiles]:
     pingpong = height == 64 or (bool(problem.aux_inputs) and parts == 1)
     pingpong &= not problem.by_contraction
     width = (128 if pingpong and height == 128 else 256) // parts
-    if promotes(problem):
+    if problem.promotes_on_hopper:
         # One consumer's promotion runs beside the other's products, so they share a tile.
         # Two sums and a product, each 128 wide, leave no registers for anything else.
         crowded = problem.spec.tile_size or problem.bias or problem.aux_inputs or problem.groups
@@ -159,7 +150,7 @@ def candidates(problem: Problem, cores: int) -> list[GpuTiles]:
     default = GpuTiles(
         m=height, n=width, band=2048 // (width * parts), pingpong=pingpong, cluster=cluster
     )
-    if promotes(problem) and problem.aux_inputs and pl.cdiv(k, 128) == 8:
+    if problem.promotes_on_hopper and problem.aux_inputs and pl.cdiv(k, 128) == 8:
         # With just eight steps, ptxas spills unless the stages divide them.
         default = dataclasses.replace(default, stages=4)
     wide, narrow = 256 // parts, 128 // parts

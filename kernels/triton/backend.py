@@ -114,9 +114,8 @@ class TritonBackend(KernelBackend):
         count *= groups if problem.by_contraction else 1
         # Masked lanes form offsets too, up to a tile past each edge.
         reach = max((x.shape[0] + 256) * (math.prod(x.shape[1:]) + 256) for x in arrays)
-        # Hopper keeps about 14 bits of a sum of fp8 products. Triton's own remedy,
-        # `max_num_imprecise_acc`, makes ptxas serialise the wgmma of a short K.
-        promotes = problem.is_scaled and problem.dtype != np.int8 and self.target.sm == 90
+        # Triton's own promotion, `max_num_imprecise_acc`, serialises the wgmma of a short K.
+        in_steps = problem.promotes_on_hopper if self.target.sm == 90 else problem.sums_in_steps
         constants = {
             "M": m,
             "K": k,
@@ -133,7 +132,7 @@ class TritonBackend(KernelBackend):
             "SCALES": tuple(jax.tree.leaves((places.a_scale, places.b_scales))),
             "SCALE_K": spec.tile_size,
             "SCALE_N": spec.columns_a_scale,
-            "IN_STEPS": problem.sums_in_steps or promotes,
+            "IN_STEPS": in_steps,
             "SUM": tl.int32 if problem.dtype == np.int8 else tl.float32,
             "BY_DEPTH": problem.by_contraction,
             "TABLES": tuple(places.groups or ()),
