@@ -14,11 +14,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from shardmap.kernels.backend import Backend, Tiles
+from shardmap.kernels.backend import Backend
 from shardmap.kernels.dispatch import backend_type
 from shardmap.kernels.hardware import CHIPS, Device
 from shardmap.kernels.hopper.tiles import GpuTiles
 from shardmap.kernels.problem import Problem
+from shardmap.kernels.tiles import Tiles
 from shardmap.kernels.tpu import tiles as tpu_tiles
 from shardmap.kernels.triton.backend import TritonBackend
 from shardmap.kernels.triton.tiles import TritonTiles

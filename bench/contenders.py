@@ -14,9 +14,8 @@ from jax.stages import Wrapped
 import shardmap
 from shardmap.arguments.backends import dispatcher_on
 from shardmap.kernels import dispatch
-from shardmap.kernels.backend import UnsupportedError
 from shardmap.kernels.hardware import Device
-from shardmap.kernels.problem import Results
+from shardmap.kernels.problem import Results, UnsupportedError
 from shardmap.kernels.xla import XlaBackend
 from shardmap.quant.recipes import RECIPES
 from shardmap.tuning.expert_workloads import operations

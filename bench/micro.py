@@ -14,8 +14,8 @@ from shardmap.auto.clocks import HOST, device_clock
 from shardmap.auto.timing import benchmark
 from shardmap.cli.startup import run_with_flags
 from shardmap.kernels import dispatch
-from shardmap.kernels.backend import UnsupportedError
 from shardmap.kernels.hardware import Device
+from shardmap.kernels.problem import UnsupportedError
 from shardmap.progress import progress
 from shardmap.quant.recipes import RECIPES
 from shardmap.tuning.expert_workloads import operations

@@ -7,8 +7,8 @@ from typing import Any
 import jax
 from jax import Array
 
-from shardmap.kernels.backend import UnsupportedError
 from shardmap.kernels.hardware import Device
+from shardmap.kernels.problem import UnsupportedError
 
 type RaggedDot = Callable[[Array, Array, Array], Array]
 

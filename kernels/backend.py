@@ -1,6 +1,7 @@
 """What a backend is, and what the kernel backends share: shapes, `vmap` and the interpreter."""
 
 import abc
+import contextlib
 import dataclasses
 import functools
 from collections.abc import Callable, Sequence
@@ -15,38 +16,12 @@ from . import epilogues, forms, groups
 from .batching import one_by_one, run_batch
 from .hardware import Chip, Device
 from .interpret.host import on_host
-from .outputs import Reduction
-from .problem import Parts, PartTypes, Problem, Results, Sizes, round_up
-from .quantized import maxima
+from .problem import Problem, Results, Sizes, UnsupportedError, Written
+from .reductions import can_take_maxima, join_pieces, launched_types, with_maxima_after
+from .tiles import Tiles
 from .varying import call_as_invarying, vary, varying_axes
 
 INTERPRETED_CORES = 2  # Few, so that each block walks several tiles, as on a GPU.
-
-# What a kernel writes: the outputs that are not reduced, then pieces of those that are.
-type Written = tuple[Parts, ...]
-
-
-class UnsupportedError(ValueError):
-    """A backend, or its tiles, cannot run a problem. `auto` then takes another."""
-
-
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class Tiles:
-    """Block sizes of a local `[M, K] @ [K, N]`. A tuning file stores the fields of a subclass."""
-
-    m: int
-    n: int
-    k: int
-
-    @property
-    def piece_rows(self) -> int:
-        """How many rows one piece of a reduction over rows covers."""
-        return self.m
-
-    @property
-    def cover(self) -> int:
-        """The rows that are launched are a multiple of this."""
-        return self.m
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -65,6 +40,10 @@ class Backend[T: Tiles | None](abc.ABC):
     device: Device | None
     interpret: bool = False
     overlapped: bool = False
+
+    @property
+    def platform(self) -> str | None:
+        return self.device.platform if self.device else None
 
     def unsupported(self, problem: Problem) -> str | None:
         """Why this backend cannot run `problem`, and what to do about that. None if it can."""
@@ -87,7 +66,7 @@ class Backend[T: Tiles | None](abc.ABC):
 
     def block_rows(self, rows_each: float) -> int:
         """To what multiple groups of about this many rows are padded."""
-        return groups.block_rows(self.device.platform if self.device else "gpu", rows_each)
+        return groups.block_rows(self.platform or "gpu", rows_each)
 
     @abc.abstractmethod
     def configs(self, problem: Problem) -> list[T]:
@@ -150,8 +129,7 @@ class KernelBackend[T: Tiles](Backend[T]):
     @property
     def target(self) -> Device:
         """The chip to build kernels for: the device if it can run them, or else the usual one."""
-        own = self.device and self.runs_on(self.device)
-        return self.device if self.device and own else self.usual_chip.device
+        return self.device if self.device and self.runs_on(self.device) else self.usual_chip.device
 
     @property
     def cores(self) -> int:
@@ -199,10 +177,8 @@ class KernelBackend[T: Tiles](Backend[T]):
     def configs(self, problem: Problem) -> list[T]:
         found = []
         for tiles in self.candidates(problem):
-            try:
+            with contextlib.suppress(UnsupportedError):
                 found.append(self.fit(problem, tiles))
-            except UnsupportedError:
-                continue
         return list(dict.fromkeys(found))
 
     def __call__(self, problem: Problem, tiles: T | None = None) -> Results:
@@ -218,7 +194,7 @@ class KernelBackend[T: Tiles](Backend[T]):
         if not problem.multiplies:
             return problem
         if not (problem.is_fused or (self.reads_stacked(problem) and not problem.is_scaled)):
-            (m, _, n), of_b = problem.sizes, problem.b[0].shape[: problem.b_lead]
+            (m, _, n), of_b = problem.sizes, problem.b_groups
             of_out = (problem.out_count,) * problem.out_lead
             problem = dataclasses.replace(
                 problem.as_matrices(),
@@ -251,7 +227,7 @@ class KernelBackend[T: Tiles](Backend[T]):
             out.name: tuple(map(cut, parts)) for out, parts in zip(stored, outs, strict=False)
         }
         pieces = outs[len(problem.out_types) :]
-        return results | forms.from_written(problem, outs) | _join_pieces(problem, tiles, pieces)
+        return results | forms.from_written(problem, outs) | join_pieces(problem, tiles, pieces)
 
     def _batched(
         self, tiles: T | None, size: int, in_batched: Sequence[Problem], problem: Problem
@@ -274,31 +250,6 @@ def lacks_type(device: Device | None, problem: Problem) -> str | None:
     )
 
 
-def piece_rows(problem: Problem, tiles: Tiles) -> int:
-    """A kernel that multiplies nothing has each column of its tile in one place."""
-    return tiles.piece_rows if problem.multiplies else tiles.m
-
-
-def can_take_maxima(problem: Problem, tiles: Tiles) -> bool:
-    """Maxima would count what lies past an edge, and a kernel's piece cannot be cut in two."""
-    (m, _, n), pieces = problem.sizes, (piece_rows(problem, tiles), tiles.n)
-    wanted = (each.how for each in problem.reductions if each.output.is_maxima)
-    return not any(m % tiles.m or n % tiles.n or how.span % pieces[how.axis] for how in wanted)
-
-
-def with_maxima_after(run: Callable[[Problem], Results], problem: Problem) -> Results:
-    """`run` without the maxima, which are then read from its results."""
-    others = [out for out in problem.outputs if not out.is_maxima]
-    results = dict(run(problem.with_outputs(others))) if others else {}
-    sources = results if problem.multiplies else {"out": (problem.a.values,)}
-    rows = problem.groups.offsets[-1] if problem.groups else None
-    for output in problem.outputs:
-        if (how := output.reduction) and output.is_maxima:
-            blocks = (1,) * problem.out_lead + how.blocks
-            results[output.name] = tuple(maxima(x, blocks, rows) for x in sources[output.source])
-    return results
-
-
 def term_by_term(run: Callable[[Problem], Results], problem: Problem) -> Results:
     """`run` on each term of a weight's gradient in turn, with the sum kept in f32 between them."""
     *earlier, last = problem.terms
@@ -319,88 +270,6 @@ def term_by_term(run: Callable[[Problem], Results], problem: Problem) -> Results
     for term in earlier:
         (total,) = adding(term, jnp.dtype(jnp.float32))["out"]
     return adding(last, output.dtype)
-
-
-def launched_types(problem: Problem, tiles: Tiles) -> tuple[PartTypes, ...]:
-    """The outputs that are not reduced, then each tile's piece of those that are.
-
-    Reductions over columns are one `[number, pieces, M]`, and then those over rows one
-    `[number, pieces, N]`. Both have room for whole tiles.
-    """
-    (m, _, n), axes = problem.sizes, [each.how.axis for each in problem.reductions]
-    m, n = round_up(m, tiles.cover), round_up(n, tiles.n)
-    shapes = (axes.count(1), n // tiles.n, m), (axes.count(0), m // piece_rows(problem, tiles), n)
-    pieces = ((jax.ShapeDtypeStruct(shape, jnp.float32),) for shape in shapes if shape[0])
-    return (*problem.out_types, *pieces)
-
-
-def _join_pieces(problem: Problem, tiles: Tiles, written: Written) -> Results:
-    """The reduced outputs, from the pieces that `launched_types` describes."""
-    m, dtypes = problem.sizes.m, {output.name: output.dtype for output in problem.outputs}
-    results: Results = {}
-
-    @functools.cache
-    def joined(how: Reduction) -> Array:
-        """Of all the pieces along its axis at once, or XLA would read them all for each."""
-        side = tiles.n if how.axis else piece_rows(problem, tiles)
-        height = 1 if how.axis else side
-        x = written[0][0][:, :, :m].mT if how.axis else written[-1][0][:, : m // height]
-        if how.kind == "sum":
-            return x.sum(2)
-        rows = problem.groups.offsets[-1] // height if problem.groups else None
-        blocks = how._replace(span=how.span // side).blocks
-        return jax.vmap(lambda each: maxima(each, blocks, rows))(x)
-
-    for output, how, _, place in problem.reductions:
-        own = joined(how)[place]
-        if output.is_maxima:
-            stored = jnp.finfo(dtypes.get(output.source, problem.dtype))
-            own = lax.reduce_precision(own, stored.nexp, stored.nmant)
-        results[output.name] = (*results.get(output.name, ()), own)
-    return results
-
-
-class GpuLaunch:
-    """The arguments of a GPU's kernel, and what it wrote.
-
-    `[rows, 2, columns]` becomes `[rows, 2 * columns]`, which on a GPU moves no data.
-
-    Attributes:
-        operands: with refs for the arrays that the kernel overwrites.
-        out_types: with no parts for an output that overwrites an input.
-    """
-
-    def __init__(self, problem: Problem, tiles: Tiles) -> None:
-        def side_by_side[A](arrays: A, lead: int = 0) -> A:
-            stacked = 3 + lead if problem.is_fused else None
-            return jax.tree.map(lambda x: lax.collapse(x, -2) if x.ndim == stacked else x, arrays)
-
-        self._aliases, self._types = problem.input_output_aliases, launched_types(problem, tiles)
-        b, lead = problem.b_values, problem.b_lead
-        if problem.spec.transpose_b:
-            b = tuple(lax.collapse(x, lead, -1) for x in b)
-        b = side_by_side(b, lead)
-        aux_inputs, count = list(side_by_side(problem.aux_inputs)), len(problem.out_types)
-        self.out_types = [*jax.eval_shape(side_by_side, self._types[:count]), *self._types[count:]]
-        for aux, out in self._aliases.items():
-            aux_inputs[aux], self.out_types[out] = jax.tree.map(jax.new_ref, aux_inputs[aux]), ()
-        self.operands = dataclasses.replace(
-            problem.with_values(problem.a.values, b), aux_inputs=tuple(aux_inputs)
-        )
-
-    def written(self, returned: Sequence[Parts]) -> Written:
-        outs = list(returned)
-        for aux, out in self._aliases.items():
-            outs[out] = jax.tree.map(jax.freeze, self.operands.aux_inputs[aux])
-        return jax.tree.map(lambda x, like: x.reshape(like.shape), tuple(outs), self._types)
-
-
-def needs_true_f32(problem: Problem) -> bool:
-    """Whether its precision forbids rounding f32 operands, as `jax.lax.dot` does by default."""
-    precision = problem.spec.precision
-    each = precision if isinstance(precision, tuple | list) else (precision,)
-    fastest = (None, lax.Precision.DEFAULT, "default", "bfloat16", "fastest")
-    return problem.dtype == jnp.float32 and not all(p in fastest for p in each)
 
 
 def _refuse_derivative(*_: object) -> NoReturn:
@@ -430,28 +299,6 @@ def _pad(problem: Problem, m: int, k: int, n: int) -> Problem:
         bias=tuple(_grow(bias.astype(jnp.float32), 0, n) for bias in problem.bias),
         aux_inputs=jax.tree.map(lambda x: _grow(x, m, n, problem.out_lead), problem.aux_inputs),
     )
-
-
-def check_forms(problem: Problem, tiles: Tiles) -> None:
-    """Refuses tiles that do not hold whole blocks of each output's format."""
-    if problem.multiplies and not problem.spec.epilogue.quantized:
-        return
-    has_rows = tiles.m == forms.TILE or not forms.needs_square_tiles(problem)
-    has_columns = tiles.n == forms.TILE and (problem.multiplies or tiles.k == forms.TILE)
-    if not (has_rows and has_columns) or problem.sizes.m % tiles.cover:
-        raise UnsupportedError(
-            f"{tiles} cannot quantise in {problem}. Use sides of {forms.TILE}, and no cluster."
-        )
-
-
-def check_blocks(problem: Problem, tiles: Tiles, rows: int) -> None:
-    """Refuses tiles that would span two groups. `rows` is how many share one `b`."""
-    side, size = ("k", tiles.k) if problem.by_contraction else ("m", rows)
-    if problem.block % size:
-        raise UnsupportedError(
-            f"{tiles} would span two groups in {problem}, which start at multiples of "
-            f"{problem.block}. Use a smaller {side}."
-        )
 
 
 @functools.lru_cache(maxsize=64)

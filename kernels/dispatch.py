@@ -7,20 +7,21 @@ from typing import Any, Literal, NamedTuple
 
 from jax import lax
 
-from . import capabilities, groups
-from .backend import Backend, Tiles, UnsupportedError
+from . import groups
+from .backend import Backend
 from .hardware import Device
-from .problem import Problem, Results
+from .problem import Problem, Results, UnsupportedError
+from .tiles import Tiles
 
 # Each is imported when it is first used.
-_KERNELS = {
+BACKENDS = {
+    "xla": "xla:XlaBackend",
     "pallas_gpu": "fused_mlp_pallas:HopperBackend",
     "pallas_tpu": "fused_mlp_pallas:TpuBackend",
     "triton": "triton.backend:TritonBackend",
 }
 _ON_BLACKWELL = {"pallas_gpu": "blackwell.backend:BlackwellBackend"}
-BACKENDS = {"xla": "xla:XlaBackend", **_KERNELS}
-KERNELS = tuple(_KERNELS)
+KERNELS = tuple(name for name in BACKENDS if name != "xla")
 NAMES = ("auto", *BACKENDS)
 
 type Basis = Literal["fixed", "checked", "tuned", "static rule"]
@@ -57,8 +58,7 @@ XLA = Choice("xla")
 
 def backend_type(name: str, device: Device | None = None) -> type[Backend[Any]]:
     """A name's tiles are of one type on every device."""
-    is_blackwell = device is not None and device.sm in capabilities.WITH_TMEM
-    table = BACKENDS | _ON_BLACKWELL if is_blackwell else BACKENDS
+    table = BACKENDS | _ON_BLACKWELL if device and device.has_tmem else BACKENDS
     return pkgutil.resolve_name(f"{__package__}.{table[name]}")
 
 
@@ -99,7 +99,7 @@ class Dispatcher:
     @property
     def for_blackwell(self) -> bool:
         """Whether Blackwell's kernels may run, which alone write MXFP8."""
-        is_there = self.device is not None and self.device.sm in capabilities.WITH_TMEM
+        is_there = self.device is not None and self.device.has_tmem
         return is_there and self.name in ("auto", "pallas_gpu")
 
     @property

@@ -21,8 +21,9 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.experimental.pallas import tpu as pltpu
 
 from . import groups
-from .backend import GpuLaunch, KernelBackend, Tiles, Written, launched_types, term_by_term
+from .backend import KernelBackend, term_by_term
 from .forms import with_forms_after
+from .gpu_launch import GpuLaunch
 from .hardware import CHIPS, Device
 from .hopper import main_loop as hopper
 from .hopper import tiles as hopper_tiles
@@ -33,7 +34,9 @@ from .hopper.scheduler import Tile, TileScheduler
 from .hopper.tiles import CHUNK_ROWS, CONSUMERS, GpuTiles
 from .interpret import jax_private
 from .portable import FOR_TPU, reduce_tile, run_epilogue
-from .problem import Parts, Problem, Results, Sizes, round_up
+from .problem import Parts, Problem, Results, Sizes, Written, round_up
+from .reductions import launched_types
+from .tiles import Tiles
 from .tpu import main_loop as tpu
 from .tpu import tiles as tpu_tiles
 from .tpu.tiles import TpuTiles

@@ -207,6 +207,11 @@ class Device:
             return f"{self.kind!r}, whose compute capability is known only where it is installed"
         return repr(self.kind)
 
+    @property
+    def has_tmem(self) -> bool:
+        """Whether it is a B200 or its kin, which sum in tensor memory."""
+        return self.sm in capabilities.WITH_TMEM
+
     def lacks(self, dtype: DTypeLike) -> bool:
         """Whether its matrix unit is known not to take this 8-bit type."""
         if self.sm:

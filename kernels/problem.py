@@ -21,6 +21,12 @@ type PartTypes = tuple[jax.ShapeDtypeStruct, ...]
 # By the name of each `Output`. One that has a format has an `Operand` for each part.
 type Results = dict[str, tuple[Any, ...]]
 type OperandLike = Array | Quantized | Operand
+# What a kernel writes: the outputs that are not reduced, then pieces of those that are.
+type Written = tuple[Parts, ...]
+
+
+class UnsupportedError(ValueError):
+    """A backend, or its tiles, cannot run a problem. `auto` then takes another."""
 
 
 @jax.tree_util.register_dataclass
@@ -207,12 +213,14 @@ class Problem:
         """Whether `b` is also scaled as it is widened, as `dequantizing` has it."""
         return self.is_scaled and self.a.scales is None
 
-    def scales(self, part: int) -> tuple[Array, Array]:
-        """Those of `a`, and of this part of `b`."""
-        of_a, of_b = self.a.scales, self.b[part].scales
-        assert of_a is not None
-        assert of_b is not None
-        return of_a, of_b
+    @property
+    def a_scales(self) -> Array:
+        assert self.a.scales is not None
+        return self.a.scales
+
+    @property
+    def b_scales(self) -> Parts:
+        return tuple(part.scales for part in self.b if part.scales is not None)
 
     @property
     def scale_k(self) -> int:
@@ -250,6 +258,14 @@ class Problem:
         """
         return self.a.format is not None and not (self.a.format.is_integer and not self.step_k)
 
+    @property
+    def needs_true_f32(self) -> bool:
+        """Whether its precision forbids rounding f32 operands, as `jax.lax.dot` does by default."""
+        precision = self.spec.precision
+        each = precision if isinstance(precision, tuple | list) else (precision,)
+        fastest = (None, lax.Precision.DEFAULT, "default", "bfloat16", "fastest")
+        return self.dtype == jnp.float32 and not all(p in fastest for p in each)
+
     # Terms.
 
     @property
@@ -286,6 +302,11 @@ class Problem:
         return 1 if self.by_rows else 0
 
     @property
+    def b_groups(self) -> tuple[int, ...]:
+        """The shape of those axes."""
+        return self.b[0].shape[: self.b_lead]
+
+    @property
     def out_lead(self) -> int:
         """How many leading axes of the outputs and `aux_inputs` are for groups."""
         return 1 if self.by_contraction or (not self.b and self.a.ndim == 3) else 0
@@ -302,6 +323,11 @@ class Problem:
         """Every group starts at a multiple of this many rows. 0 if there are no groups."""
         rows = self.sizes.k if self.by_contraction else self.sizes.m
         return rows // self.groups.of_block.shape[0] if self.groups else 0
+
+    @property
+    def rows_sharing_b(self) -> int:
+        """How many consecutive rows are known to be multiplied by the same `b`."""
+        return self.block if self.by_rows else self.sizes.m
 
     # Shapes.
 
@@ -509,7 +535,7 @@ class Problem:
         b = list(map(scaled_once, b))
         a_by_k = a if spec.transpose_a else a.mT
         b_by_k = [x.mT if spec.transpose_b else x for x in b]
-        scale_k = math.gcd(*(x.blocks[-2] for x in (a_by_k, *b_by_k) if x.scale.shape[-2] > 1))
+        scale_k = _common_depth([a_by_k, *b_by_k])
         count = -(-k // scale_k) if scale_k else 1
         scale_n = math.gcd(*(x.blocks[-1] for x in b_by_k), 256)
         if self.groups and self.by_contraction and not scale_k:
@@ -526,7 +552,7 @@ class Problem:
             target = Format(x.dtype, (*[1] * len(lead), scale_k, side), scales.dtype, is_mx)
             return Operand(x.qvalue.reshape(old.shape), jnp.broadcast_to(scales, shape), target)
 
-        of_b = (*self.b[0].shape[: self.b_lead], count, n)
+        of_b = (*self.b_groups, count, n)
         operation = spec.operation + ("_mx" if is_mx else "_block" * bool(scale_k))
         operation += "_widened" * (a.dtype in FLOATS)
         return dataclasses.replace(
@@ -542,8 +568,8 @@ class Problem:
         `[blocks of K, N]`, and stay in their stored type. Any tensor scale is `[1, N]`, and
         multiplies the sums.
         """
-        k, n, lead = self.sizes.k, math.prod(self.dims[2]), self.b[0].shape[: self.b_lead]
-        scale_k = math.gcd(*(x.blocks[-2] for x in b if x.scale.shape[-2] > 1))
+        k, n, lead = self.sizes.k, math.prod(self.dims[2]), self.b_groups
+        scale_k = _common_depth(b)
 
         def operand(old: Operand, x: Quantized) -> Operand:
             *of_lead, depth, width = x.blocks
@@ -571,9 +597,9 @@ class Problem:
     def as_matrices(self) -> "Problem":
         """With the axes of M, of K and of N joined, and so any gate and up side by side."""
         spec, (m, k, n) = self.spec, map(math.prod, self.dims)
-        of_b = self.b[0].shape[: self.b_lead]
         a = self.a.values.reshape((k, m) if spec.transpose_a else (m, k))
-        b = (x.reshape(of_b + ((n, k) if spec.transpose_b else (k, n))) for x in self.b_values)
+        of_b = self.b_groups + ((n, k) if spec.transpose_b else (k, n))
+        b = (x.reshape(of_b) for x in self.b_values)
         return self.with_spec(contract=1).with_values(a, b)
 
     def k_major(self) -> "Problem":
@@ -581,8 +607,13 @@ class Problem:
         flat, (_, k, _) = self.as_matrices(), self.sizes
         a = flat.a.values.T if self.spec.transpose_a else flat.a.values
         b = (x if self.spec.transpose_b else x.swapaxes(-1, -2) for x in flat.b_values)
-        b = (x.reshape(*x.shape[: self.b_lead], *self.dims[2], k) for x in b)
+        b = (x.reshape(*self.b_groups, *self.dims[2], k) for x in b)
         return flat.with_spec(transpose_a=False, transpose_b=True).with_values(a, b)
+
+
+def _common_depth(matrices: Iterable[Quantized]) -> int:
+    """How much of K shares a scale in every one of these `[K, N]`. 0 is all of it."""
+    return math.gcd(*(x.blocks[-2] for x in matrices if x.scale.shape[-2] > 1))
 
 
 def unstack(parts: Parts) -> list[Array]:

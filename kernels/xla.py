@@ -10,9 +10,10 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import DTypeLike
 
-from .backend import Backend, term_by_term, with_maxima_after
+from .backend import Backend, term_by_term
 from .forms import with_forms_after
 from .problem import Operand, Parts, PartTypes, Problem, Results, Term, unstack
+from .reductions import with_maxima_after
 from .varying import vary, varying_axes
 
 _F32 = jnp.dtype(jnp.float32)
@@ -26,7 +27,11 @@ class XlaBackend(Backend[None]):
     @property
     def has_ragged_dot(self) -> bool:
         """Only a TPU has a grouped matmul. Elsewhere `ragged_dot` gives all rows to every group."""
-        return self.device is not None and self.device.platform == "tpu"
+        return self.platform == "tpu"
+
+    @property
+    def may_be_cpu(self) -> bool:
+        return self.platform in (None, "cpu")
 
     def block_rows(self, rows_each: float) -> int:
         return 1 if self.has_ragged_dot else super().block_rows(rows_each)
@@ -87,9 +92,7 @@ class XlaBackend(Backend[None]):
         length, axes = len(problem.a.values), varying_axes(problem)
         size = min(problem.block**2 // 64, length)  # About half of a usual group.
         steps = groups.steps(length, size)
-        plain = dataclasses.replace(problem.with_spec(grouped=None), groups=None)
-
-        types = problem.result_types
+        spec, types = dataclasses.replace(problem.spec, grouped=None), problem.result_types
 
         def step(number: Array, outs: list[Parts]) -> list[Parts]:
             group, first = steps.group[number], steps.row[number]
@@ -112,7 +115,7 @@ class XlaBackend(Backend[None]):
 
             if problem.by_contraction:
                 values = problem.a.values, problem.b_values
-                one = Problem(plain.spec, problem.a, problem.b).stored_in(_F32)
+                one = Problem(spec, problem.a, problem.b).stored_in(_F32)
                 one = one.with_values(*jax.tree.map(lambda x: own_or(window(x)), values))
                 ((total,),), (term,) = outs, self._dots(one.map_scales(own_scales, own_scales))
                 return [(lax.dynamic_update_index_in_dim(total, total[group] + term, group, 0),)]
@@ -124,7 +127,7 @@ class XlaBackend(Backend[None]):
             (values, *more_a), aux_inputs, row_inputs = by_row
             a = problem.a.with_values(values).map_scales(lambda x: window(x.T).T)
             more = tuple(map(Term, more_a, (term.b[group] for term in problem.more_terms)))
-            results = self(Problem(plain.spec, a, b, bias, aux_inputs, row_inputs, None, more))
+            results = self(Problem(spec, a, b, bias, aux_inputs, row_inputs, None, more))
             return jax.tree.map(
                 lambda out, new: lax.dynamic_update_slice_in_dim(
                     out, own_or(new, window(out)), start, 0
@@ -146,7 +149,7 @@ class XlaBackend(Backend[None]):
     def _dots(self, problem: Problem) -> Parts:
         if problem.is_scaled:
             flat, (m, _, n) = problem.as_matrices(), problem.dims
-            if problem.widens and (self.device is None or self.device.platform == "cpu"):
+            if problem.widens and self.may_be_cpu:
                 flat = flat.with_values(flat.a.values.astype(_F32), flat.b_values)
             is_narrow = problem.is_microscaled or problem.dequantizes
             multiply = self._dequantized_dot if is_narrow else _scaled_dot
@@ -174,7 +177,7 @@ class XlaBackend(Backend[None]):
             # XLA fuses the widening into a sum, but writes a copy of `b` for a matmul.
             return scaled(jnp.stack([(row[:, None] * b).sum(0) for row in a]) if m else a @ b)
         dtype = problem.dtype if problem.widens else jnp.bfloat16
-        if self.device is not None and self.device.platform != "cpu":
+        if not self.may_be_cpu:
             a, b = a.astype(dtype), b.astype(dtype)
         axes = ((a_axis,), (b_axis,)), ((), ())
         return scaled(lax.dot_general(a, b, axes, problem.spec.precision, _F32))
@@ -195,8 +198,7 @@ class XlaBackend(Backend[None]):
         summed = () if problem.is_fused else jax.tree.leaves(problem.aux_inputs)
         if all(dtype == a.dtype for dtype in (*spec.epilogue.dtypes, *(x.dtype for x in summed))):
             return dot(a, b)
-        if self.device is None or self.device.platform == "cpu":
-            # XLA lacks some 16-bit matmuls with an f32 result there.
+        if self.may_be_cpu:  # XLA lacks some 16-bit matmuls with an f32 result there.
             a, b = a.astype(jnp.float32), b.astype(jnp.float32)
         return dot(a, b, preferred_element_type=jnp.float32)
 
@@ -204,7 +206,8 @@ class XlaBackend(Backend[None]):
 def _scaled_dot(problem: Problem, part: int) -> Array:
     """Multiplies the quantised values, and scales the result, a stretch of K at a time."""
     depth, groups, (a_axis, b_axis) = problem.sizes.k, problem.groups, problem.spec.k_axes
-    a, b, (a_scales, b_scales) = problem.a.values, problem.b[part].values, problem.scales(part)
+    a, b = problem.a.values, problem.b_values[part]
+    a_scales, b_scales = problem.a_scales, problem.b_scales[part]
     b_axis += problem.b_lead
     # At the default precision, a GPU would keep an fp8 sum in the tensor core's short accumulator.
     precision: lax.PrecisionLike = lax.Precision.HIGHEST if problem.sum_dtype == _F32 else None

@@ -10,7 +10,6 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from .. import capabilities
 from ..forms import with_forms_after
 from ..fused_mlp_pallas import MosaicGpuBackend
 from ..hardware import CHIPS, Device
@@ -102,7 +101,7 @@ class BlackwellBackend(MosaicGpuBackend):
     kernel = blackwell_kernel
 
     def runs_on(self, device: Device) -> bool:
-        return device.sm in capabilities.WITH_TMEM
+        return device.has_tmem
 
     def unsupported(self, problem: Problem) -> str | None:
         if problem.widens or not (problem.multiplies or writes_its_forms(problem)):

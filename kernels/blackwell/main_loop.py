@@ -24,7 +24,7 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from ..hopper.block import Ref, chunk_scratch, swizzled
+from ..hopper.block import Ref, chunk_scratch, swizzled, wait_for_last
 from ..hopper.scheduler import Stretch, Tile, div, rem
 from ..hopper.tiles import GpuTiles
 from ..problem import Problem
@@ -125,11 +125,7 @@ class MainLoop(quantize.Quantizing):
                 load(first, tile, term, stretch)
                 first += stretch.steps
 
-        steps = self.each_tile(load_terms)
-
-        @pl.loop(jnp.maximum(steps - tiles.stages, 0), steps)
-        def _(step: Array) -> None:  # Stay while an MMA can still arrive here.
-            plgpu.barrier_wait(self.emptied.at[rem(step, tiles.stages)])
+        wait_for_last(self.emptied, tiles.stages, self.each_tile(load_terms))
 
     def _load_stage(self, stage: Array, tile: Tile, term: Problem, depth: Array) -> None:
         spec, tiles = self.problem.spec, self.tiles
@@ -151,12 +147,12 @@ class MainLoop(quantize.Quantizing):
     def _load_scales(self, stage: Array, tile: Tile, step: Array) -> None:
         """`block_scales.in_atoms` has their order."""
         problem, blocks = self.problem, self.tiles.cluster
-        steps, of_a = problem.sizes.k // SIDE, self.gmem.scales(0)[0]
+        steps, of_a = problem.sizes.k // SIDE, self.gmem.a_scales
         places = [(of_a, step * (of_a.shape[0] // steps) + div(tile.row, SIDE))]
         if problem.by_rows and problem.groups and tile.group is not None:
             step, steps = tile.group * steps + step, problem.groups.number * steps
         for part, column in self.mmas:
-            of_b, start = self.part([self.gmem.scales(i)[1] for i in range(len(problem.b))], part)
+            of_b, start = self.part(self.gmem.b_scales, part)
             own = div(start + column + tile.column, SIDE) * blocks
             places.append((of_b, step * (of_b.shape[0] // steps) + own))
         for number, (gmem, first) in enumerate(places):
@@ -178,17 +174,12 @@ class MainLoop(quantize.Quantizing):
         def step_by_step(_: Array, first: Array, tile: Tile) -> None:
             pl.loop(first, first + tile.k_steps)(lambda step: self._run(step, step, jnp.int32(1)))
 
-        self.wait_for_last_runs(
-            self.each_tile(step_by_step if promotes(self.problem) else whole_tile)
-        )
+        steps = self.each_tile(step_by_step if promotes(self.problem) else whole_tile)
+        self.wait_for_last_runs(steps)
 
     def wait_for_last_runs(self, steps: Array) -> None:
-        """Leaves no phase unseen, and stays while the other block can still arrive here."""
         runs = steps if promotes(self.problem) else self.scheduler.turns()
-
-        @pl.loop(jnp.maximum(runs - self.slots, 0), runs)
-        def _(run: Array) -> None:
-            plgpu.barrier_wait(self.drained.at[rem(run, self.slots)])
+        wait_for_last(self.drained, self.slots, runs)
 
     def _run(self, run: Array, first: Array, steps: Array) -> None:
         """An empty group's has no steps. It is committed all the same, and its slot holds junk."""

@@ -23,7 +23,7 @@ def promoted_sums(loop: MainLoop, first: Array, tile: Tile) -> Sums:
     def sums(k_step: Array, sums: Sums) -> Sums:
         if problem.scale_k:  # They are on their way while it waits.
             block = div(start + k_step * loop.tiles.k, problem.scale_k)
-            of_rows = loop.load_vector(loop.gmem.scales(0)[0].at[block], tile.row, 0, CHUNK_COLUMNS)
+            of_rows = loop.load_vector(loop.gmem.a_scales.at[block], tile.row, 0, CHUNK_COLUMNS)
             of_b = [loop.b_scales(part, tile, block) for part in parts]
             factors = [of_rows * ref[at] if has_one_scale else of_rows for ref, at in of_b]
 

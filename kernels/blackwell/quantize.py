@@ -14,13 +14,11 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from ..hopper.block import Block, Ref, swizzled
+from ..hopper.block import Block, Ref, load_transposed, swizzled
 from ..hopper.scheduler import Tile, TileScheduler, div
 from ..problem import Parts, Problem
 from ..quantized import MX_BLOCK, magnitude
 from .tiles import FORM_SLOTS, ROWS, STRIP, held_values
-
-_LAYOUT = plgpu.Layout.WGMMA
 
 
 def scratch_types(problem: Problem, warpgroups: int) -> dict[str, Any]:
@@ -69,10 +67,9 @@ class Quantizing(Block):
         for (number, (source, part)), output in itertools.product(values, epilogue.quantized):
             if output.source != source or not output.format:
                 continue
-            place = len(epilogue.stored) + 2 * epilogue.quantized.index(output)
-            (values_gmem, start), (scales_gmem, _) = (
-                self.part(refs, part) for refs in self.out_gmem[place : place + 2]
-            )
+            of_values, of_scales = self.form_gmem(output)
+            values_gmem, start = self.part(of_values, part)
+            scales_gmem, _ = self.part(of_scales, part)
             for top in range(0, ROWS, STRIP):
                 square = self.strip_smem.at[warpgroup, number, pl.ds(top, STRIP)]
                 row, column = corner.row + top, start + corner.column
@@ -95,10 +92,9 @@ class Quantizing(Block):
 
 def _blocks(square: Ref, first: int, transposed: bool) -> Array:
     """64 blocks, one in each row."""
-    if not transposed:
-        return plgpu.load(square.at[:, pl.ds(first, MX_BLOCK)], layout=_LAYOUT)
-    view, has_ldmatrix = square.at[pl.ds(first, MX_BLOCK)], square.dtype.itemsize == 2
-    return plgpu.load(view.transpose((1, 0)), layout=_LAYOUT, optimized=has_ldmatrix)
+    if transposed:
+        return load_transposed(square.at[pl.ds(first, MX_BLOCK)])
+    return plgpu.load(square.at[:, pl.ds(first, MX_BLOCK)], layout=plgpu.Layout.WGMMA)
 
 
 def quantize_kernel(

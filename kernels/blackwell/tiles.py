@@ -7,11 +7,11 @@ import dataclasses
 
 from jax.experimental import pallas as pl
 
-from ..backend import UnsupportedError, check_blocks
 from ..forms import is_whole
-from ..hopper.tiles import OUT_SLOTS, GpuTiles, in_short_waves
-from ..problem import Problem
+from ..hopper.tiles import GpuTiles, in_short_waves, staged_bytes
+from ..problem import Problem, UnsupportedError
 from ..quantized import MX_BLOCK
+from ..tiles import check_blocks, gains_from_pairs, narrowed
 from .block_scales import ALONG_K, SIDE
 
 ROWS = 128  # One for each lane of tensor memory.
@@ -70,7 +70,7 @@ def _widest(problem: Problem) -> int:
 
 def fit(tiles: GpuTiles, problem: Problem, shared_bytes: int, overlapped: bool) -> GpuTiles:
     """With as many stages as there is room for, and in short waves if a collective needs a turn."""
-    check_blocks(problem, tiles, tiles.cover)
+    check_blocks(problem, tiles)
     size, (m, _, n) = problem.dtype.itemsize, problem.sizes
     if not problem.multiplies:
         return _QUANTIZING
@@ -94,9 +94,7 @@ def fit(tiles: GpuTiles, problem: Problem, shared_bytes: int, overlapped: bool) 
     is_cut = not has_k_last and tiles.n * size < 2 * _SWIZZLE_BYTES
     if tiles.cluster > 1 and (is_cut or m <= ROWS or n < tiles.n):
         raise UnsupportedError(f"{tiles} leaves a block too little of {problem}. Use no cluster.")
-    staged = OUT_SLOTS * sum(dtype.itemsize for dtype in problem.spec.epilogue.dtypes)
-    staged += problem.bytes_per_element(problem.aux_inputs)
-    room = shared_bytes - _RESERVED_BYTES - ROWS * CHUNK_COLUMNS * staged
+    room = shared_bytes - _RESERVED_BYTES - ROWS * CHUNK_COLUMNS * staged_bytes(problem)
     if forms:
         strips = len(held_values(problem)) * ROWS * forms[0].dtype.itemsize
         room -= STRIP * (strips + FORM_SLOTS * STRIP)
@@ -119,13 +117,8 @@ def candidates(problem: Problem, cores: int) -> list[GpuTiles]:
     least = SIDE if problem.is_microscaled else 64
     if problem.is_scaled and problem.aux_inputs:
         width = min(width, 128)  # In a wider tile's epilogue, the addresses spill.
-    rows = pl.cdiv(m, ROWS) * problem.out_count
-    # Wide tiles reuse operands best. Narrow them while half the tile or the chip would idle.
-    while width > least and (2 * n <= width or 2 * rows * pl.cdiv(n, width) <= cores):
-        width //= 2
-    # In an odd count of rows, the last pair's second block has nothing to do.
-    sharing = pl.cdiv(problem.block if problem.by_rows else m, ROWS)
-    clusters = (2, 1) if cores > 1 and (sharing % 2 == 0 or sharing > 32) else (1,)
+    width = narrowed(width, least, n, pl.cdiv(m, ROWS) * problem.out_count, cores)
+    clusters = (2, 1) if gains_from_pairs(problem, ROWS, cores) else (1,)
     # A band of 2048 columns makes the tiles in flight at one time about square.
     band, depth = 2048 // (width * parts), _SWIZZLE_BYTES // problem.dtype.itemsize
     found = [GpuTiles(n=width, k=depth, stages=8, band=band, cluster=size) for size in clusters]

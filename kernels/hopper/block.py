@@ -8,6 +8,7 @@ a transposed `a` is still read there, for rows of the result that are never stor
 
 import abc
 import dataclasses
+import functools
 import itertools
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -18,11 +19,12 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from ..backend import piece_rows
+from ..outputs import Output
 from ..portable import FOR_GPU, reduce_tile, run_epilogue
 from ..problem import Parts, Problem
 from ..quantized import magnitude
-from .scheduler import Tile, TileScheduler, div
+from ..reductions import piece_rows
+from .scheduler import Tile, TileScheduler, div, rem
 from .tiles import OUT_SLOTS, GpuTiles
 
 type Ref = Any  # Mosaic GPU's operations are annotated with private types, and refuse `jax.Ref`.
@@ -56,6 +58,23 @@ def swizzled(shape: tuple[int, ...], dtype: jnp.dtype, most: int = 128) -> pl.Me
         plgpu.SwizzleTransform(swizzle),  # type: ignore[abstract]
     )
     return plgpu.SMEM(shape, dtype, transforms=transforms)
+
+
+def load_transposed(smem: Ref) -> Array:
+    """In wgmma's layout. ldmatrix transposes only 16-bit values."""
+    has_ldmatrix = smem.dtype.itemsize == 2
+    return plgpu.load(smem.transpose((1, 0)), layout=plgpu.Layout.WGMMA, optimized=has_ldmatrix)
+
+
+def wait_for_last(barriers: Ref, count: int, uses: Array) -> None:
+    """For the last phase of each of `count` barriers, which have had `uses` in rotation.
+
+    So no phase is left unseen, and a block stays while another, or an MMA, can still arrive here.
+    """
+
+    @pl.loop(jnp.maximum(uses - count, 0), uses)
+    def _(use: Array) -> None:
+        plgpu.barrier_wait(barriers.at[rem(use, count)])
 
 
 @dataclasses.dataclass(frozen=True)
@@ -102,6 +121,12 @@ class Block(abc.ABC):
     def part(self, refs: Sequence[Ref], part: int) -> tuple[Ref, int]:
         """The array that holds the gate or the up, and the column at which it starts."""
         return (refs[part], 0) if len(refs) > 1 else (refs[0], part * self.problem.sizes.n)
+
+    def form_gmem(self, output: Output) -> Sequence[Parts]:
+        """The values and the scales of a quantised output."""
+        epilogue = self.problem.spec.epilogue
+        place = len(epilogue.stored) + 2 * epilogue.quantized.index(output)
+        return self.out_gmem[place : place + 2]
 
     def finish(
         self, consumer: Array | int, tile: Tile, sums: Callable[[int, int], Sequence[Array]]
@@ -169,13 +194,8 @@ class Block(abc.ABC):
         if not self.aux_smem:
             return []
         plgpu.barrier_wait(self.aux_filled.at[consumer])
-        tiles = [
-            [
-                plgpu.load(smem.at[consumer, part], layout=self.layout)
-                for part in range(smem.shape[1])
-            ]
-            for smem in self.aux_smem
-        ]
+        load = functools.partial(plgpu.load, layout=self.layout)
+        tiles = [[load(x.at[consumer, part]) for part in range(x.shape[1])] for x in self.aux_smem]
         plgpu.commit_smem()  # Every warp has read this chunk before TMA overwrites it.
         return tiles
 
@@ -187,13 +207,12 @@ class Block(abc.ABC):
         return self.load_vector(ref, first + chunk.column, 1, self.width)
 
     def load_rows(self, chunk: Tile) -> list[list[Array]]:
-        width = self.width
-        return [[self.load_vector(ref, chunk.row, 0, width)] for ref in self.gmem.row_inputs]
+        return [[self.load_vector(ref, chunk.row, 0, self.width)] for ref in self.gmem.row_inputs]
 
     def load_scale(self, part: int, chunk: Tile) -> Array:
         """Both operands' scales, multiplied, where each covers all of K."""
         row, width = chunk.group if self.problem.scales_by_group else 0, self.width
-        rows = self.load_vector(self.gmem.scales(0)[0].at[row], chunk.row, 0, width)
+        rows = self.load_vector(self.gmem.a_scales.at[row], chunk.row, 0, width)
         of_b, column = self.b_scales(part, chunk, row)
         if self.problem.scale_n % width == 0:
             return rows * of_b[column]
@@ -201,7 +220,7 @@ class Block(abc.ABC):
 
     def b_scales(self, part: int, tile: Tile, row: Array | int | None) -> tuple[Ref, Array]:
         """One row of the scales of `b`, and where this tile's start in it."""
-        scales, start = self.part([self.gmem.scales(i)[1] for i in range(len(self.gmem.b))], part)
+        scales, start = self.part(self.gmem.b_scales, part)
         return scales.at[(tile.group, row) if self.problem.by_rows else (row,)], start + tile.column
 
     def load_vector(self, ref: Ref, start: Array | int, axis: int, width: int) -> Array:

@@ -17,7 +17,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from ..forms import TILE
 from ..problem import Problem
-from .block import Block, Ref, chunk_scratch, swizzled
+from .block import Block, Ref, chunk_scratch, swizzled, wait_for_last
 from .scheduler import Stretch, Tile, div, rem
 from .tiles import (
     CHUNK_ROWS,
@@ -120,7 +120,7 @@ class MainLoop(Block):
             @pl.loop(jnp.int32(0), stretch.steps)
             def _(k_step: Array) -> None:
                 step = first + k_step
-                stage = rem(step, tiles.stages)
+                stage = self.stage(step)
                 pl.when(step >= tiles.stages)(lambda: plgpu.barrier_wait(self.emptied.at[stage]))
                 filled = self._filled(turn, stage)
                 depth = stretch.start + k_step * tiles.k
@@ -152,15 +152,12 @@ class MainLoop(Block):
                 first += stretch.steps
             return first
 
-        # Leave no phase of a barrier unseen, and stay while the other block can still arrive here.
-        @pl.loop(jnp.maximum(steps - tiles.stages, 0), steps)
-        def _(step: Array) -> None:
-            plgpu.barrier_wait(self.emptied.at[rem(step, tiles.stages)])
+        wait_for_last(self.emptied, tiles.stages, steps)
 
     def _stage_scales(self, tile: Tile, block: Array, stage: Array, filled: Ref) -> None:
         """From global memory, a consumer would wait longer for them than for its wgmma."""
         of_b = (self.b_scales(part, tile, block) for part in range(self.problem.accumulators))
-        rows: list[tuple[Ref, Array]] = [(self.gmem.scales(0)[0].at[block], tile.row), *of_b]
+        rows: list[tuple[Ref, Array]] = [(self.gmem.a_scales.at[block], tile.row), *of_b]
         for (ref, start), smem in zip(rows, self.scales_smem, strict=True):
             plgpu.copy_gmem_to_smem(ref.at[pl.ds(start, smem.shape[1])], smem.at[stage], filled)
 

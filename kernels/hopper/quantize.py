@@ -19,7 +19,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from ..forms import TILE
 from ..outputs import Output
 from ..quantized import magnitude
-from .block import Ref
+from .block import Ref, load_transposed
 from .main_loop import MainLoop
 from .scheduler import Tile, div
 from .tiles import CHUNK_ROWS, form_slots
@@ -41,10 +41,8 @@ class Quantizing(NamedTuple):
         The first wait in shared memory if there is a place, and the rest in registers. Without a
         barrier on those, LLVM would keep the wider values that they are made from.
         """
-        values, tiles = (
-            [chunk[source][part] for source, part in self._values(chunk)],
-            self.loop.tile_smem,
-        )
+        values = [chunk[source][part] for source, part in self._values(chunk)]
+        tiles = self.loop.tile_smem
         for tile_smem, x in zip(tiles, values, strict=False):
             tile_smem[self._own, pl.ds(column, x.shape[1])] = x
         return [
@@ -68,7 +66,7 @@ class Quantizing(NamedTuple):
                 rows = plgpu.load(loop.tile_smem[number].at[self._own], layout=_LAYOUT)
             if is_transposed:
                 self._meet()
-                columns = self._columns(loop.tile_smem[0 if chunks else number])
+                columns = load_transposed(loop.tile_smem[0 if chunks else number].at[:, self._own])
                 self._meet()
             self._write(own, part, rows, columns, stores)
             stores += len(own)
@@ -88,7 +86,7 @@ class Quantizing(NamedTuple):
         rows, columns = plgpu.load(a_smem.at[self._own], layout=_LAYOUT), None
         axes = [each.how.axis for each in problem.reductions]
         if 0 in axes or any(output.transposed for output in outputs):
-            columns = self._columns(a_smem)
+            columns = load_transposed(a_smem.at[:, self._own])
         plgpu.commit_smem()  # Every warp has read the stage before TMA overwrites it.
         loop.release(stage)
         self._write(outputs, 0, rows, columns, 0)
@@ -108,11 +106,6 @@ class Quantizing(NamedTuple):
         plgpu.barrier_arrive(self.loop.met)
         plgpu.barrier_wait(self.loop.met)
 
-    def _columns(self, tile_smem: Ref) -> Array:
-        """Its own, transposed."""
-        view, has_ldmatrix = tile_smem.at[:, self._own], tile_smem.dtype.itemsize == 2
-        return plgpu.load(view.transpose((1, 0)), layout=_LAYOUT, optimized=has_ldmatrix)
-
     def _corner(self, transposed: bool, start: int = 0) -> tuple[Array, Array]:
         """Of its share, in the array as it is written. That part's columns begin at `start`."""
         row, column, own = self.tile.row, start + self.tile.column, self.consumer * CHUNK_ROWS
@@ -123,14 +116,13 @@ class Quantizing(NamedTuple):
     ) -> None:
         """Each form of one part. The tile has had `stores` stores in 8 bits."""
         loop, problem, of_square = self.loop, self.loop.problem, None
-        epilogue, slots = problem.spec.epilogue, form_slots(problem)
-        lead = (self.tile.group,) * problem.out_lead
+        slots, lead = form_slots(problem), (self.tile.group,) * problem.out_lead
         for number, output in enumerate(outputs, start=stores):
             x, target = columns if output.transposed else rows, output.format
             assert x is not None
             assert target
-            place = len(epilogue.stored) + 2 * epilogue.quantized.index(output)
-            values_gmem, start = loop.part(loop.out_gmem[place], part)
+            of_values, of_scales = loop.form_gmem(output)
+            values_gmem, start = loop.part(of_values, part)
             row, column = self._corner(output.transposed, start)
             own = pl.ds(row, CHUNK_ROWS)
             if (given := loop.gmem.given_for(output)) is not None:
@@ -141,9 +133,10 @@ class Quantizing(NamedTuple):
                     largest = _row_maxima(x)
                 else:  # Both forms have the same.
                     largest = of_square = self._tile_maximum(x) if of_square is None else of_square
-                scales_gmem, _ = loop.part(loop.out_gmem[place + 1], part)
+                scales_gmem, _ = loop.part(of_scales, part)
                 scales = scales_gmem[(*lead, div(column, TILE), own)] = target.scales(largest)
-            values = target.nearest(x.astype(jnp.float32) * _across(1 / scales))
+            x = x.astype(jnp.float32)
+            values = target.nearest(x * lax.broadcast_in_dim(1 / scales, _HALF, (0,)))
 
             count = slots[target.dtype]
             slot = loop.form_smem[list(slots).index(target.dtype)].at[self.consumer, number % count]
@@ -164,7 +157,3 @@ class Quantizing(NamedTuple):
 
 def _row_maxima(x: Array) -> Array:
     return jnp.max(magnitude(x.astype(jnp.float32)), 1)
-
-
-def _across(x: Array) -> Array:
-    return lax.broadcast_in_dim(x, _HALF, (0,))

@@ -6,8 +6,8 @@ import jax.numpy as jnp
 from jax.experimental import pallas as pl
 
 from .. import forms
-from ..backend import Tiles, UnsupportedError, check_blocks, check_forms
-from ..problem import Problem, round_up
+from ..problem import Problem, UnsupportedError, round_up
+from ..tiles import Tiles, check_blocks, check_forms, gains_from_pairs, narrowed
 
 CONSUMERS = 2
 OUT_SLOTS = 2  # Per consumer: one is written while TMA drains the other.
@@ -143,12 +143,16 @@ def transposing_tiles(problem: Problem) -> list[jnp.dtype]:
     return dtypes[: 2 if problem.groups and not problem.spec.epilogue.stored else 1]
 
 
+def staged_bytes(problem: Problem) -> int:
+    """The shared memory for one element of an epilogue's chunk: its slots, and its inputs."""
+    slots = OUT_SLOTS * sum(dtype.itemsize for dtype in problem.spec.epilogue.dtypes)
+    return slots + problem.bytes_per_element(problem.aux_inputs)
+
+
 def _bytes_beside_stages(problem: Problem, tiles: GpuTiles) -> int:
-    staged = OUT_SLOTS * sum(dtype.itemsize for dtype in problem.spec.epilogue.dtypes)
-    staged += problem.bytes_per_element(problem.aux_inputs)
     whole = sum(form_slots(problem).values())
     whole += sum(dtype.itemsize for dtype in transposing_tiles(problem))
-    each = CHUNK_ROWS * (chunk_columns(problem) * staged + forms.TILE * whole)
+    each = CHUNK_ROWS * (chunk_columns(problem) * staged_bytes(problem) + forms.TILE * whole)
     if problem.widens:
         each += problem.accumulators * tiles.k * tiles.n * problem.dtype.itemsize
     return CONSUMERS * each
@@ -156,7 +160,7 @@ def _bytes_beside_stages(problem: Problem, tiles: GpuTiles) -> int:
 
 def fit(tiles: GpuTiles, problem: Problem, shared_bytes: int, overlapped: bool) -> GpuTiles:
     """With as many stages as there is room for, and in short waves if a collective needs a turn."""
-    check_blocks(problem, tiles, tiles.m * tiles.cluster)
+    check_blocks(problem, tiles)
     check_forms(problem, tiles)
     quantizes = problem.spec.epilogue.quantized or not problem.multiplies
     if (quantizes and tiles.rows > CHUNK_ROWS) or (tiles.cluster > 1 and not problem.multiplies):
@@ -206,8 +210,7 @@ def candidates(problem: Problem, cores: int) -> list[GpuTiles]:
     if not problem.multiplies:
         return [GpuTiles(m=forms.TILE, n=forms.TILE, k=forms.TILE, stages=4)]
     # Half of a 128-row tile would be padding at decode sizes.
-    together = problem.block if problem.by_rows else m  # Rows that share one `b`.
-    height = 64 if together <= 64 and not problem.by_contraction else 128
+    height = 64 if problem.rows_sharing_b <= 64 and not problem.by_contraction else 128
     # An epilogue that reads arrays waits on memory, and ping-pong hides that wait.
     pingpong = height == 64 or (bool(problem.aux_inputs) and parts == 1)
     pingpong &= not problem.by_contraction
@@ -223,13 +226,8 @@ def candidates(problem: Problem, cores: int) -> list[GpuTiles]:
     elif problem.is_scaled and problem.row_inputs:
         # Beside scales and maxima, rows' weights leave registers for only half of a 128-row tile.
         width, pingpong = 128, height == 64
-    rows, sharing = pl.cdiv(m, height), pl.cdiv(together, height)
-    rows *= problem.groups.number if problem.groups and problem.by_contraction else 1
-    # Wide tiles reuse operands best. Narrow them while half the tile or the chip would idle.
-    while width > 64 and (2 * n <= width or 2 * rows * pl.cdiv(n, width) <= cores):
-        width //= 2
-    # In an odd count of rows, the last cluster's second block has nothing to do.
-    cluster = 2 if cores > 1 and (sharing % 2 == 0 or sharing > 32) else 1
+    width = narrowed(width, 64, n, pl.cdiv(m, height) * problem.out_count, cores)
+    cluster = 2 if gains_from_pairs(problem, height, cores) else 1
     if problem.spec.epilogue.quantized:
         height, width, pingpong = forms.TILE, forms.TILE, False
         # Its producer then has too few registers to walk groups in a cluster.

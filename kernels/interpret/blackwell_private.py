@@ -28,6 +28,7 @@ from ..quantized import E8M0, MX_BLOCK
 type Callback = Callable[..., Any]  # The interpreter's take everything by name.
 
 _PAIR = (0, 1)
+_key = HostAllocationKey.from_array
 
 
 @contextlib.contextmanager
@@ -171,16 +172,10 @@ def _indexed(given: dict[str, Any], name: str, *index: int | Slice) -> dict[str,
     return {f"{name}_transforms": (*transforms, indexer)}
 
 
-def _key(array: np.ndarray) -> HostAllocationKey:
-    return HostAllocationKey.from_array(array)
-
-
 def _in_block(array: np.ndarray, block: int) -> np.ndarray:
     """The key of that block's own. It waits until that is allocated, as the chip's blocks do."""
-    key, memory = (
-        dataclasses.replace(_key(array), block_id=block),
-        gpu_callbacks._get_shared_memory(),
-    )
+    key = dataclasses.replace(_key(array), block_id=block)
+    memory = gpu_callbacks._get_shared_memory()
     while key not in memory.mem:
         memory.check_failed()
         time.sleep(1e-3)

@@ -18,9 +18,8 @@ from jax import Array, Ref, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
-from ..backend import Written, needs_true_f32
 from ..groups import Groups
-from ..problem import Problem, bytes_of
+from ..problem import Problem, Written, bytes_of
 from .tiles import TpuTiles, part_sizes, parts
 
 _ALL = slice(None)
@@ -166,8 +165,8 @@ class MainLoop:
 
     def scale(self, vmem: Problem, part: int, rows: slice, block: int) -> Array:
         """Both operands' scales in one block of this step, multiplied."""
-        (of_a, of_b), at = vmem.scales(part), slice(block, block + 1)
-        return of_a[rows, at] * of_b[at]
+        at = slice(block, block + 1)
+        return vmem.a_scales[rows, at] * vmem.b_scales[part][at]
 
     def each_operand(self, function: Callable[[Block, Array], object], problem: Problem) -> Problem:
         """With `function` of each array and its block in the place of that array."""
@@ -240,7 +239,7 @@ class MainLoop:
         spec, scale_k = self.problem.spec, self.problem.scale_k
         a_axis, b_axis = spec.k_axes
         depth = part_sizes(self.problem).k % self.tiles.k if last else 0
-        precision = lax.Precision.HIGHEST if needs_true_f32(self.problem) else lax.Precision.DEFAULT
+        precision = lax.Precision.HIGHEST if self.problem.needs_true_f32 else lax.Precision.DEFAULT
 
         def inside(block: Array, axis: int) -> Array:
             """Past `depth`, a block holds junk. That may be NaN, so select, and do not multiply."""
@@ -251,9 +250,7 @@ class MainLoop:
 
         def dot(a: Array, b: Array) -> Array:
             axes = (((a_axis,), (b_axis,)), ((), ()))
-            return lax.dot_general(a, b, axes, precision, self.problem.sum_dtype).astype(
-                jnp.float32
-            )
+            return lax.dot_general(a, b, axes, precision, vmem.sum_dtype).astype(jnp.float32)
 
         def in_blocks(a: Array, part: int, rows: slice) -> Iterator[Array]:
             for block in range(self.scales_a_step):

@@ -5,10 +5,10 @@ import itertools
 
 from jax.experimental import pallas as pl
 
-from ..backend import Tiles, UnsupportedError, check_blocks
 from ..hardware import Device
-from ..problem import Parts, PartTypes, Problem, Sizes, round_up
+from ..problem import Parts, PartTypes, Problem, Sizes, UnsupportedError, round_up
 from ..quantized import INT8, Format
+from ..tiles import Tiles, check_blocks
 
 LANES = 128
 _DEEPEST_SCALED_STEP = Format(INT8, ()).longest_sum or 0
@@ -89,7 +89,7 @@ def vmem_bytes(tiles: TpuTiles, problem: Problem) -> int:
 
 
 def fit(tiles: TpuTiles, problem: Problem, device: Device) -> TpuTiles:
-    check_blocks(problem, tiles, tiles.m)
+    check_blocks(problem, tiles)
     needed, limit = vmem_bytes(tiles, problem), vmem_limit(device)
     if needed > limit:
         raise UnsupportedError(
@@ -119,8 +119,8 @@ def candidates(problem: Problem, device: Device) -> list[TpuTiles]:
     def clipped(rows: int, columns: int, depth: int, sub_m: int) -> TpuTiles:
         rows = min(rows, problem.block) if problem.by_rows else even(m, rows, row_unit)
         depth = min(depth, problem.block) if problem.by_contraction else even(k, depth, LANES)
-        sides = {"n": even(n, columns, device.mxu if n > device.mxu else LANES)}
-        return TpuTiles(m=rows, k=depth, sub_m=min(sub_m, rows), **sides)
+        columns = even(n, columns, device.mxu if n > device.mxu else LANES)
+        return TpuTiles(m=rows, n=columns, k=depth, sub_m=min(sub_m, rows))
 
     def cost(tiles: TpuTiles) -> float:
         """In multiply-adds: the MXU's with padding, plus traffic and a fixed cost a step."""

@@ -16,10 +16,12 @@ import numpy as np
 from jax.experimental import buffer_callback
 
 from .. import capabilities
-from ..backend import GpuLaunch, KernelBackend, Written, lacks_type, launched_types, needs_true_f32
+from ..backend import KernelBackend, lacks_type
+from ..gpu_launch import GpuLaunch
 from ..hardware import CHIPS, Device
-from ..problem import Problem
+from ..problem import Problem, Written
 from ..quantized import E2M1, E4M3, E8M0, SHORT_BLOCKS
+from ..reductions import launched_types
 from .tiles import PTX_VERSIONS, TritonTiles, candidates, fit
 
 FRESH = tuple(f"out_{i}" for i in range(14))  # Arguments for outputs that overwrite nothing.
@@ -211,7 +213,7 @@ class TritonBackend(KernelBackend[TritonTiles]):
             "TRANSPOSE_A": spec.transpose_a,
             "TRANSPOSE_B": spec.transpose_b,
             "EPILOGUE": _epilogue(problem),
-            "PRECISION": "ieee" if needs_true_f32(problem) else "tf32",
+            "PRECISION": "ieee" if problem.needs_true_f32 else "tf32",
             "OFFSET": tl.int64 if reach >= 2**31 else tl.int32,
             "TILE_M": tiles.m,
             "TILE_N": tiles.n,

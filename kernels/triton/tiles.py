@@ -4,10 +4,10 @@ import dataclasses
 import math
 
 from .. import forms
-from ..backend import Tiles, UnsupportedError, check_blocks, check_forms
 from ..capabilities import ASYNC_MMA
 from ..hardware import Device
-from ..problem import Problem, round_up
+from ..problem import Problem, UnsupportedError
+from ..tiles import Tiles, check_blocks, check_forms, narrowed
 
 # Left alone, Triton writes the newest PTX that it knows, and the ptxas that JAX runs may be older.
 # These are the oldest versions that serve each compute capability. No other is compiled for, since
@@ -38,12 +38,8 @@ class TritonTiles(Tiles):
     persistent: bool = False
 
     def __post_init__(self) -> None:
-        for name, (low, high) in {
-            "m": (16, 256),
-            "n": (16, 256),
-            "k": (16, 256),
-            "warps": (1, 16),
-        }.items():
+        limits = {"m": (16, 256), "n": (16, 256), "k": (16, 256), "warps": (1, 16)}
+        for name, (low, high) in limits.items():
             if not low <= (size := getattr(self, name)) <= high or size.bit_count() != 1:
                 raise ValueError(
                     f"TritonTiles.{name} is {size}. Use a power of two from {low} to {high}."
@@ -72,7 +68,7 @@ class TritonTiles(Tiles):
 
 def fit(tiles: TritonTiles, problem: Problem, device: Device, overlapped: bool) -> TritonTiles:
     """Persistent programs would hold every multiprocessor, and keep a collective from starting."""
-    check_blocks(problem, tiles, tiles.m)
+    check_blocks(problem, tiles)
     check_forms(problem, tiles)
     spans_scales = problem.scale_k % tiles.k and not problem.dequantizes
     if problem.is_scaled and (tiles.k < 32 or spans_scales):
@@ -104,26 +100,19 @@ def candidates(problem: Problem, device: Device, cores: int) -> list[TritonTiles
     depth = _shrink(128 // problem.dtype.itemsize, k)
     if problem.is_scaled:
         depth = math.gcd(max(depth, 32), problem.scale_k)
-    height = _shrink(128, problem.block if problem.by_rows else m)
-    width = _shrink(max(columns // parts, 32), n)
-
-    def count() -> int:
-        outputs = problem.groups.number if problem.groups and problem.by_contraction else 1
-        return outputs * round_up(m, height) // height * (round_up(n, width) // width)
-
-    while width > 32 and 2 * count() <= cores:
-        width //= 2
+    height = _shrink(128, problem.rows_sharing_b)
+    rows = math.ceil(m / height) * problem.out_count
+    width = narrowed(_shrink(max(columns // parts, 32), n), 32, n, rows, cores)
     tiles = TritonTiles(
         m=height,
         n=width,
         k=depth,
         warps=8 if height == 128 else 4,
-        persistent=device.sm == 90 and count() > cores,
+        persistent=device.sm == 90 and rows * math.ceil(n / width) > cores,
     )
-    stages = (device.scratch - 33 * 1024) // tiles.stage_bytes(problem)
     other = depth if problem.is_scaled else 64
     return [
-        dataclasses.replace(tiles, stages=max(2, min(4, stages))),
+        _with_stages(tiles, problem, device),
         TritonTiles(n=256 // parts, k=other, stages=3),
         TritonTiles(n=128 // parts, k=other, stages=4, warps=4),
         TritonTiles(n=128 // parts, k=other, stages=4, persistent=True),
@@ -136,23 +125,26 @@ def _quantizing(problem: Problem, device: Device) -> list[TritonTiles]:
     is_crowded = problem.accumulators == 2 and has_more
     height = 64 if is_crowded and not forms.needs_square_tiles(problem) else forms.TILE
     tiles = TritonTiles(m=height, n=forms.TILE, k=math.gcd(128, problem.scale_k), warps=8)
-    stages = max(2, min(4, (device.scratch - 33 * 1024) // tiles.stage_bytes(problem)))
-    return [dataclasses.replace(tiles, stages=count) for count in (stages, 2)]
+    return [_with_stages(tiles, problem, device), dataclasses.replace(tiles, stages=2)]
 
 
 def _dequantizing(problem: Problem, device: Device, cores: int) -> list[TritonTiles]:
     """Each weight passes through registers in f32, so tiles are small, and the steps deep."""
     (m, k, n), parts = problem.sizes, problem.accumulators
-    height = _shrink(64, problem.block if problem.by_rows else m)
+    height = _shrink(64, problem.rows_sharing_b)
     is_idle = 2 * math.ceil(m / height) * math.ceil(n / 64) <= cores
     width = 32 if is_idle or parts == 2 else 64
     depth = 64 if height == 64 and device.sm not in ASYNC_MMA else 128
     depth = max(_shrink(depth if problem.dtype.itemsize == 2 else 32, k), 32)
-    tiles = TritonTiles(m=height, n=width, k=depth, warps=4)
-    stages = max(2, min(4, (device.scratch - 33 * 1024) // tiles.stage_bytes(problem)))
-    tiles = dataclasses.replace(tiles, stages=stages)
+    tiles = _with_stages(TritonTiles(m=height, n=width, k=depth, warps=4), problem, device)
     deeper = dataclasses.replace(tiles, k=2 * depth, warps=8)
     return [tiles, deeper, dataclasses.replace(tiles, n=2 * width, warps=8)]
+
+
+def _with_stages(tiles: TritonTiles, problem: Problem, device: Device) -> TritonTiles:
+    """Two to four, as shared memory has room."""
+    most = (device.scratch - 33 * 1024) // tiles.stage_bytes(problem)
+    return dataclasses.replace(tiles, stages=max(2, min(4, most)))
 
 
 def _shrink(tile: int, size: int) -> int:

@@ -10,12 +10,12 @@ import jax
 from jax import export
 
 from ..kernels import dispatch, tuning_file
-from ..kernels.backend import UnsupportedError, lacks_type
+from ..kernels.backend import lacks_type
 from ..kernels.dispatch import XLA, Choice, Dispatcher
 from ..kernels.files import FileError
 from ..kernels.hardware import Device
 from ..kernels.interpret.jax_private import backends_have_started
-from ..kernels.problem import Problem, Results
+from ..kernels.problem import Problem, Results, UnsupportedError
 from . import deferred, first_use, hosts, static_rule
 
 SWITCH = "SHARDMAP_AUTOTUNE"

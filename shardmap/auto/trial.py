@@ -15,7 +15,6 @@ import numpy as np
 from jax import Array, lax
 from jax.stages import Compiled
 
-from ..kernels.backend import needs_true_f32
 from ..kernels.dispatch import XLA, Choice, Dispatcher
 from ..kernels.groups import Groups
 from ..kernels.problem import Operand, Problem, Results
@@ -181,7 +180,7 @@ def _as_written(problem: Problem, results: Results) -> Results:
 
 def tolerance(problem: Problem) -> float:
     """That of its coarsest type. Tensor cores may cut f32 operands, and sums of 8-bit ones."""
-    is_cut = problem.multiplies and problem.dtype == jnp.float32 and not needs_true_f32(problem)
+    is_cut = problem.multiplies and problem.dtype == jnp.float32 and not problem.needs_true_f32
     if problem.is_scaled or is_cut:
         return TOLERANCE["bfloat16"]
     return max(TOLERANCE[dtype.name] for dtype in (problem.dtype, *problem.spec.epilogue.dtypes))

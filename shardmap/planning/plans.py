@@ -20,9 +20,9 @@ from ..comm import meshes
 from ..comm.recording import Level
 from ..fsdp_gemm import adapter_gemms
 from ..kernels.activations import ActivationLike
-from ..kernels.backend import Tiles
 from ..kernels.dispatch import Basis, describe
 from ..kernels.hardware import chip_named
+from ..kernels.tiles import Tiles
 from ..quant.recipes import Quant, QuantLike
 from ..schedule.experts import MoeSchedule, PieceChoice
 from ..schedule.overlap import Choice

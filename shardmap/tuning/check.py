@@ -13,10 +13,11 @@ from ..auto.clocks import Clock, device_clock
 from ..auto.timing import Result, benchmark, first_line
 from ..expert_mlp import moe
 from ..fused_mlp import mlp
-from ..kernels.backend import Backend, Tiles
+from ..kernels.backend import Backend
 from ..kernels.dispatch import KERNELS, XLA, Choice, Dispatcher, backend_type, describe
 from ..kernels.hardware import Device
 from ..kernels.problem import Operand
+from ..kernels.tiles import Tiles
 from ..progress import progress
 from ..tables import format_table, printable
 from .expert_workloads import ExpertShape, operations, training_step

@@ -8,10 +8,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
-from ..kernels.backend import with_maxima_after
 from ..kernels.dispatch import Dispatcher
 from ..kernels.problem import Operand, Problem, Results
 from ..kernels.quantized import E8M0, Format, Quantized, is_quantized
+from ..kernels.reductions import with_maxima_after
 from ..quant.operands import KINDS, Quantizer, plain
 from ..quant.readers import Readers, for_readers
 from ..quant.recipes import Quant
@@ -92,9 +92,7 @@ def in_eight_bits(work: Matmul, recipe: str, dtype: DTypeLike, platform: str) ->
 
 def _with_a_scale_for_each_group(work: Matmul, problem: Problem) -> Matmul:
     """Both operands' scales differ between groups, so a kernel that reads another's is wrong."""
-    factors = np.float32(1.25) ** (
-        np.arange(problem.scales(0)[0].shape[0], dtype=np.float32) % 5 - 2
-    )
+    factors = np.float32(1.25) ** (np.arange(problem.a_scales.shape[0], dtype=np.float32) % 5 - 2)
     of_outputs = (factors**2)[:, None, None]
 
     def describe(*inputs: object) -> Problem:

@@ -14,10 +14,10 @@ from jax.typing import DTypeLike
 
 from ..kernels import epilogues
 from ..kernels.activations import Activation
-from ..kernels.backend import Tiles
 from ..kernels.groups import Groups
 from ..kernels.problem import Parts, Problem, Results
 from ..kernels.quantized import Format, Quantized, is_quantized
+from ..kernels.tiles import Tiles
 from . import float64
 
 type Wi = Array | tuple[Array, ...]

@@ -9,7 +9,6 @@ import jax.numpy as jnp
 
 from shardmap.kernels import epilogues
 from shardmap.kernels.activations import Activation
-from shardmap.kernels.backend import can_take_maxima
 from shardmap.kernels.dispatch import Dispatcher
 from shardmap.kernels.fused_mlp_pallas import HopperBackend
 from shardmap.kernels.groups import Groups
@@ -19,6 +18,7 @@ from shardmap.kernels.hopper.tiles import GpuTiles
 from shardmap.kernels.outputs import Output
 from shardmap.kernels.problem import Operand, Problem, Term
 from shardmap.kernels.quantized import E4M3, Format
+from shardmap.kernels.reductions import can_take_maxima
 from shardmap.quant.operands import KINDS, Quantizer
 from shardmap.quant.readers import for_readers
 from shardmap.quant.recipes import RECIPES, Quant

@@ -30,7 +30,6 @@ from shardmap import mlp
 from shardmap.arguments import backends
 from shardmap.kernels import dispatch, fused_mlp_pallas
 from shardmap.kernels.activations import Activation
-from shardmap.kernels.backend import UnsupportedError
 from shardmap.kernels.blackwell.backend import BlackwellBackend
 from shardmap.kernels.blackwell.tiles import writes_its_forms
 from shardmap.kernels.epilogues import gate_up, matmul, quantization
@@ -38,6 +37,7 @@ from shardmap.kernels.groups import Groups
 from shardmap.kernels.hardware import CHIPS, Device
 from shardmap.kernels.hopper.tiles import GpuTiles
 from shardmap.kernels.outputs import Output
+from shardmap.kernels.problem import UnsupportedError
 from shardmap.kernels.xla import XlaBackend
 from shardmap.quant.recipes import RECIPES
 from shardmap.tuning.check import against_float64

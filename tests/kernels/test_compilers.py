@@ -9,8 +9,8 @@ import pytest
 
 from bench import compilers
 from shardmap.kernels.activations import NAMED, Activation
-from shardmap.kernels.backend import UnsupportedError
 from shardmap.kernels.epilogues import gate_up, gate_up_grad
+from shardmap.kernels.problem import UnsupportedError
 from shardmap.kernels.tpu.tiles import TpuTiles
 from shardmap.kernels.triton.tiles import TritonTiles
 from shardmap.tuning.workloads import SHAPES, Shape, operations
