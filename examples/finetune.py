@@ -42,7 +42,7 @@ _SAVE_EVERY = flags.DEFINE_integer("save_every", 100, "It saves at the end too."
 _BATCH = flags.DEFINE_integer("batch", 8, "Sequences in a step.", lower_bound=1)
 _SEQUENCE = flags.DEFINE_integer("sequence", 32, "Tokens in a sequence.", lower_bound=1)
 _LAYERS = flags.DEFINE_integer("layers", None, "Keeps only the first layers.", lower_bound=1)
-_RATE = flags.DEFINE_float("learning_rate", 1e-4, "AdamW's.")
+_RATE = flags.DEFINE_float("learning_rate", 1e-4, "AdamW's. With --moe, 1e-3 by default.")
 _DTYPE = flags.DEFINE_enum("dtype", "float32", ["float32", "bfloat16"], "Of shardmap's matmuls.")
 _BACKEND = flags.DEFINE_enum("backend", "auto", NAMES, "Interpreted on a CPU.")
 _QUANT = flags.DEFINE_list(

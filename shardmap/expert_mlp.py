@@ -96,7 +96,8 @@ def moe(
         capacity_factor: None drops no token. With a number, each expert keeps the first tokens
             up to that multiple of an even share.
         buffer_factor: the multiple of an even share that a device takes in one round. What does
-            not fit runs in further rounds. None is 1.5, with the padding.
+            not fit runs in further rounds. None is 1.5, with the padding. Small experts get room
+            for the padding of each, and for 256 choices at least.
         node_size: how many devices share fast links, if not as in the chip's usual systems.
         weight_inputs: multiply an expert's input by its weight, and not its output.
         with_stats: return a `MoeStats` too.

@@ -40,8 +40,10 @@ def to_hf(
     Args:
         parameters: the layer's tree.
         name: the module's name, such as `"model.layers.0.mlp"`.
-        family: for an MLP, `"llama"` (the default, and Gemma's too), `"t5"`, `"phi3"`, `"lfm2"` or
-            `"granite_mlp"`. For experts, the `model_type`, such as `"qwen3_moe"`.
+        family: for an MLP, its modules' names. `"llama"` (the default, and Gemma's too) has
+            gate_proj, up_proj and down_proj, and `"hy_v4"` linear_gate for the first. `"t5"` has
+            wi_0, wi_1 and wo, and `"lfm2"` w1, w3 and w2. `"phi3"` has gate_up_proj and down_proj,
+            and `"granite_mlp"` input_linear and output_linear. For experts, the `model_type`.
         base: in place of `family`, a checkpoint that has this module, whose layout is followed.
         contract: for a `Linear` whose kernel is not a matrix, how many leading axes are inputs.
         interleave: for `"phi3"`, alternates gate and up in blocks of this size.

@@ -41,7 +41,7 @@ class HfCheckpoint(Reader):
     """A model in safetensors, in one file or several, by its name on the hub or from a folder.
 
     A layer is read whole or not at all. Weights in fp8 or MXFP4 stay so, each with its scale
-    beside it.
+    beside it. `model.safetensors` wins over an index beside it.
 
     Args:
         source: the name or the folder.

@@ -23,7 +23,7 @@ def add_flags(command: argparse.ArgumentParser) -> None:
         "--backend",
         action="append",
         choices=NAMES,
-        help="may be repeated (default: auto, or on a CPU both Pallas backends)",
+        help="may be repeated; the first is timed (default: auto, or on a CPU both Pallas ones)",
     )
     add("--sequence", type=positive, default=16, help="tokens in each of 8 sequences (default: 16)")
     add("--verbose", action="store_true", help="print each layout's plan too")

@@ -67,7 +67,7 @@ def add_flags(command: argparse.ArgumentParser) -> None:
 
     step = command.add_argument_group("the step")
     add = step.add_argument
-    add("--batch", type=positive, help="sequences in all (default: one for each device)")
+    add("--batch", type=positive, help="sequences in all (default: one a device and microbatch)")
     add("--sequence", type=positive, default=8192, help="tokens in each (default: 8192)")
     add("--microbatches", type=positive, help="(default: 1, or in a search the fewest that fit)")
     add("--remat", choices=REMATS, help="what each layer saves (default: as --save, or any)")

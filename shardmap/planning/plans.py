@@ -50,8 +50,8 @@ class Collective:
     Attributes:
         phase: `"forward"` or `"backward"`.
         array: what is sent, such as `"x"`, or `"dwi"` for the gradient of `wi`.
-            `"dy, x"` is both, stacked on a ring. In 8 bits, `"wi_max"` is the maxima of `wi`, of
-            which an all-reduce takes the largest, and `"wi_scale"` its scales.
+            `"dy, x"` is both, stacked on a ring. In 8 bits, `"weight_scales"` is the trained
+            weights' scales, and `"wi_scale"` those of a stored `wi`.
         kind: `"all-gather"`, `"reduce-scatter"`, `"all-reduce"`, `"collective-permute"`,
             `"all-to-all"` or `"ragged-all-to-all"`, whose size is that under an even routing.
         axes: the mesh axes, from major to minor.
