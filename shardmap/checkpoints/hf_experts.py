@@ -2,16 +2,16 @@
 
 import dataclasses
 import re
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from typing import Self
 
+from ..kernels.quantized import MX_BLOCK
 from .errors import CheckpointError
 from .families import MOE_FAMILIES, UNMISTAKABLE, ExpertLayout, Family
 from .hf_layouts import FAMILIES, StoredMlp, in_layer_order
 from .hub import Model
 from .names import words_in
 from .tensor_checks import Scales, expect_no_more, expect_tensor, scales_of
-from .views import MXFP4_BLOCK
 
 # Any expert's, in any format, so that a layer that cannot be read still keeps its number.
 _AN_EXPERT = re.compile(r"(.*?)\.experts\..*|(.*)\.router\.layer\.weight|(.*\.moe)\.down_proj\..*")
@@ -31,46 +31,40 @@ class StoredMoe:
     shared_gate: str | None
 
     @classmethod
-    def published(cls, prefix: str, family: Family) -> Self:
-        """As the family is written."""
+    def published(cls, prefix: str, family: Family, present: Container[str] = ()) -> Self:
+        """As the family is written, but by any of its other names that are `present`."""
 
-        def first(names: Sequence[str]) -> str | None:
-            return _inside(prefix, names[0]) if names else None
+        def choose(names: Sequence[str]) -> str | None:
+            full = [inside(prefix, name) for name in names]
+            return min(full, key=lambda name: name not in present, default=None)
 
-        shared = first(family.shared)
+        shared = choose(family.shared)
         return cls(
             prefix,
             family,
             family.layouts[0],
-            _inside(prefix, family.router[0]),
-            first(family.selection_bias),
-            first(family.logit_bias),
+            str(choose(family.router)),
+            choose(family.selection_bias),
+            choose(family.logit_bias),
             StoredMlp(shared, family.shared_layout) if shared else None,
-            first(family.shared_gate),
+            choose(family.shared_gate),
         )
 
     @classmethod
     def found(cls, model: Model, prefix: str, family: Family) -> Self:
         """As this model has it. What it lacks keeps its usual name, for `sizes` to report."""
         for name, cause in family.refused.items():
-            if _inside(prefix, name) in model.tensors:
+            if inside(prefix, name) in model.tensors:
                 raise CheckpointError(
                     f"{prefix} has {name}, so it {cause}. Moe cannot do that. Build your own layer "
                     "from its tensors."
                 )
-
-        def present(names: Sequence[str]) -> str | None:
-            full = [_inside(prefix, name) for name in names]
-            return next((name for name in full if name in model.tensors), full[0] if full else None)
-
-        shared = _shared(model, prefix, family)
-        stored = dataclasses.replace(
-            cls.published(prefix, family),
-            router=str(present(family.router)),
-            selection_bias=present(family.selection_bias),
-            shared=shared,
-            shared_gate=present(family.shared_gate) if shared else None,
+        stored, shared = (
+            cls.published(prefix, family, model.tensors),
+            _shared(model, prefix, family),
         )
+        shared_gate = stored.shared_gate if shared else None
+        stored = dataclasses.replace(stored, shared=shared, shared_gate=shared_gate)
         options = [dataclasses.replace(stored, layout=layout) for layout in family.layouts]
         return max(options, key=lambda option: option._fit(model))
 
@@ -124,7 +118,7 @@ class StoredMoe:
 
     def sizes(self, model: Model) -> tuple[int, int, int]:
         """E, D and F, after checking that every tensor agrees on them and none is left over."""
-        router, down = tuple(model.tensor(self.router).get_shape()), model.shape(self.name(0, -1))
+        router, down = model.tensor(self.router).shape, model.shape(self.name(0, -1))
         if len(router) != 2 or len(down) < 2 or 0 in router + down:
             raise CheckpointError(
                 f"Tensor {self.router!r} has shape {router} and {self.name(0, -1)!r} has {down}, "
@@ -132,7 +126,7 @@ class StoredMoe:
             )
         (e, d), f = router, down[-2 if self.layout.inputs_first else -1]
         if self.layout.mxfp4:
-            f = down[-2] * MXFP4_BLOCK
+            f = down[-2] * MX_BLOCK
         wanted = self._shapes(e, d, f)
         scales = self.scales(model, e)
         for name, shape in wanted.items():
@@ -163,7 +157,7 @@ class StoredMoe:
         for part, (outs, ins) in enumerate(matrices):
             shape: tuple[int, ...] = (ins, outs) if layout.inputs_first else (outs, ins)
             if layout.mxfp4:
-                shape = outs, -(-ins // MXFP4_BLOCK), MXFP4_BLOCK // 2
+                shape = outs, -(-ins // MX_BLOCK), MX_BLOCK // 2
                 shapes[mxfp4_scales(self.name(0, part))] = (e, *shape[:-1])
             shapes |= {self.name(i, part): lead + shape for i in range(e)}
             if layout.biases:
@@ -177,14 +171,15 @@ def mxfp4_scales(blocks: str) -> str:
     return blocks.removesuffix("_blocks") + "_scales"
 
 
-def _inside(prefix: str, name: str) -> str:
+def inside(prefix: str, name: str) -> str:
+    """One of a `Family`'s names in full, for the layer at `prefix`."""
     if name.startswith("../"):
         prefix, name = prefix.rpartition(".")[0], name.removeprefix("../")
     return f"{prefix}.{name}"
 
 
 def _shared(model: Model, prefix: str, family: Family) -> StoredMlp | None:
-    for module in (_inside(prefix, name) for name in family.shared):
+    for module in (inside(prefix, name) for name in family.shared):
         if model.under(module):
             options = [StoredMlp(module, layout) for layout in (family.shared_layout, *FAMILIES)]
             return max(options, key=lambda mlp: sum(name in model.tensors for name in mlp.names()))

@@ -3,7 +3,7 @@
 import dataclasses
 import math
 import os
-from collections.abc import Container, Mapping
+from collections.abc import Container, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -16,7 +16,7 @@ from .families import MOE_FAMILIES
 from .fusing import Tree, fuse, split
 from .hf_experts import StoredMoe
 from .hf_import import HfCheckpoint, expect_checkpoint
-from .hf_layouts import FAMILIES, OURS, StoredMlp, expect_family, is_stacked
+from .hf_layouts import OURS, StoredMlp, expect_family
 from .hosts import failing_together
 from .moe_export import export_experts
 from .packing import pack
@@ -60,13 +60,13 @@ def to_hf(
         stored = (
             _like(base, layer, module) if base else _published(layer, module, family or "llama")
         )
-        if interleave is not None and not (isinstance(stored, StoredMlp) and stored.stacked):
+        if interleave is not None and not (isinstance(stored, StoredMlp) and stored.joined):
             raise CheckpointError(f"interleave is given, but {module} keeps gate and up apart.")
         if isinstance(stored, StoredMoe):
             tensors |= export_experts(layer, stored, family or "base")
             tensors |= _shared_expert(layer, stored)
         elif stored:
-            tensors |= _mlp(layer, module, stored.family, interleave)
+            tensors |= _mlp(layer, stored, interleave)
         else:
             tensors |= _linear(layer, module, contract)
     return _with_scale_names(tensors, set(base.tensor_names)) if base else tensors
@@ -115,14 +115,11 @@ def _shared_expert(parameters: Tree, stored: StoredMoe) -> dict[str, Tensor]:
     if stored.shared is None or SHARED not in parameters:
         return {}
     if stored.layout.gated:
-        return _mlp(parameters[SHARED], stored.shared.prefix, stored.shared.family, None)
-    tensors: dict[str, Tensor] = {}
-    for ours, theirs in zip(("wi", "wo"), stored.shared_weights, strict=True):
-        tensors |= _linear(parameters[SHARED][ours], theirs.removesuffix(".weight"), None)
-    return tensors
+        return _mlp(parameters[SHARED], stored.shared, None)
+    return _linears([parameters[SHARED][ours] for ours in ("wi", "wo")], stored.shared_weights)
 
 
-def _mlp(parameters: Tree, name: str, family: str, interleave: int | None) -> dict[str, Tensor]:
+def _mlp(parameters: Tree, stored: StoredMlp, interleave: int | None) -> dict[str, Tensor]:
     modules = fuse(parameters)
     if modules.keys() != {"wi", "wo"}:
         raise CheckpointError(
@@ -131,11 +128,15 @@ def _mlp(parameters: Tree, name: str, family: str, interleave: int | None) -> di
         )
     expect_one_layer(modules["wo"].get("kernel"))
     apart = split(modules)
-    if is_stacked(family):
+    if stored.joined:
         apart["wi_0"] = apart["wi_1"] = _packed(modules["wi"], interleave)
+    return _linears([apart[ours] for ours in OURS], stored.names())
+
+
+def _linears(modules: Sequence[Tree], weights: Sequence[str]) -> dict[str, Tensor]:
     tensors: dict[str, Tensor] = {}
-    for ours, theirs in zip(OURS, FAMILIES[family], strict=True):
-        tensors |= _linear(apart[ours], f"{name}.{theirs}", None)
+    for module, weight in zip(modules, weights, strict=True):
+        tensors |= _linear(module, weight.removesuffix(".weight"), None)
     return tensors
 
 

@@ -12,9 +12,9 @@ from jax.typing import DTypeLike
 
 from ..kernels.activations import ActivationLike
 from ..layers.base import Features, sizes
-from ..layers.moe_config import SHARED, experts_fused_in
+from ..layers.moe_config import SHARED, experts_fused_in, shared_specs
 from ..specs import GemmSpecs, MlpSpecs, MoeSpecs
-from .activations import activation_for
+from .activations import activation_for, activation_of
 from .clamps import clamp_keys
 from .errors import CheckpointError
 from .families import REFUSED
@@ -27,10 +27,9 @@ from .hf_layouts import (
     gated_modules,
     projections_by_module,
 )
-from .hf_loading import load_linear, load_mlp, load_ungated
 from .hf_routing import family_of, routing_of, unknown_routing
 from .hub import Model
-from .moe_loading import load_experts, load_gates
+from .loading import load_experts, load_gates, load_linear, load_mlp, load_ungated
 from .reading import Loader, Reader
 from .settings import Part, expect_plain_mlp
 from .tensor_checks import Scales, scales_of
@@ -70,7 +69,7 @@ class HfCheckpoint(Reader):
     @property
     def activation(self) -> str:
         """Our name for its language model's activation. `mlp_options` gives any tower's."""
-        return self._model.activation
+        return activation_of(self.config)
 
     @property
     def mlps(self) -> list[str]:
@@ -161,7 +160,7 @@ class HfCheckpoint(Reader):
         found |= load_experts(self._loader, stored, (e, d, f), specs, fused)
         if shared := stored.shared:
             self._expect_plain(shared.prefix, "shared expert")
-            dense = specs.dense(max(len(specs.x), 2), fused=fused) if specs else None
+            dense = shared_specs(specs, fused)
             if gated:
                 found[SHARED] = load_mlp(self._loader, shared, dense, fused, None)
             else:

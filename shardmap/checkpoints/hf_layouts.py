@@ -10,7 +10,7 @@ from .hub import Model
 from .names import split_at_layer, words_in
 from .tensor_checks import expect_tensor
 
-# The modules for gate, up and down. Phi-3 and Granite stack gate on up in one.
+# The modules for gate, up and down. Phi-3 and Granite join gate and up in one.
 FAMILIES = {
     "llama": ("gate_proj", "up_proj", "down_proj"),
     "t5": ("wi_0", "wi_1", "wo"),
@@ -38,8 +38,10 @@ class StoredMlp:
         return tuple(f"{self.prefix}.{module}.{kind}" for module in FAMILIES[self.family])
 
     @property
-    def stacked(self) -> bool:
-        return is_stacked(self.family)
+    def joined(self) -> bool:
+        """Whether gate and up are one tensor."""
+        gate, up, _ = FAMILIES[self.family]
+        return gate == up
 
     def is_expert(self, model: Model) -> bool:
         """Whether it is only a part of a layer of experts, as a shared expert is."""
@@ -60,13 +62,8 @@ class StoredMlp:
             raise CheckpointError(f"Tensor {down!r} has shape {shape}, not [D, F].")
         d, f = shape
         for name in (gate, up):
-            expect_tensor(model, name, (2 * f if self.stacked else f, d))
+            expect_tensor(model, name, (2 * f if self.joined else f, d))
         return d, f
-
-
-def is_stacked(family: str) -> bool:
-    """Whether its gate and up are one tensor."""
-    return FAMILIES[family][0] == FAMILIES[family][1]
 
 
 def expect_family(family: str, known: Collection[str] = FAMILIES) -> None:

@@ -8,11 +8,10 @@ from pathlib import Path
 from safetensors import SafetensorError, safe_open
 
 from ..kernels.files import read_json
-from .activations import activation_of
 from .errors import CheckpointError
 from .names import names_under
 from .sources import Source
-from .views import FLOATS, TYPES, Mapped, View
+from .views import FLOATS, TYPES, Mapped
 
 
 class Model:
@@ -30,10 +29,6 @@ class Model:
         self._weights_name = weights
         self._headers: dict[str, dict[str, Mapped]] = {}
 
-    @property
-    def activation(self) -> str:
-        return activation_of(self.config)
-
     @functools.cached_property
     def tensors(self) -> dict[str, str]:
         """The file that holds each tensor. As in transformers, a single file beats an index."""
@@ -50,17 +45,17 @@ class Model:
         """The tensors of a module and its submodules."""
         return names_under(module, self._sorted_names)
 
-    def tensor(self, name: str) -> View:
+    def tensor(self, name: str) -> Mapped:
         """`any_tensor`, of a type that needs no scale."""
         view = self.any_tensor(name)
-        if view.get_dtype() not in FLOATS:
+        if view.dtype not in FLOATS:
             raise CheckpointError(
-                f"Tensor {name!r} has type {view.get_dtype()}. Use the model's bf16, f16 or f32 "
+                f"Tensor {name!r} has type {view.dtype}. Use the model's bf16, f16 or f32 "
                 "checkpoint. Of quantised weights, HfCheckpoint reads fp8 with its scales."
             )
         return view
 
-    def any_tensor(self, name: str) -> View:
+    def any_tensor(self, name: str) -> Mapped:
         """A lazy view of a tensor of any type that can be read."""
         if name not in self.tensors:
             module = name.rpartition(".")[0]
@@ -79,7 +74,7 @@ class Model:
         return view
 
     def shape(self, name: str) -> tuple[int, ...]:
-        return tuple(self.any_tensor(name).get_shape())
+        return self.any_tensor(name).shape
 
     def _header(self, file: str) -> dict[str, Mapped]:
         if file not in self._headers:

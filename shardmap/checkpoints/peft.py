@@ -13,18 +13,16 @@ from jax.sharding import Mesh
 from jax.sharding import PartitionSpec as P
 from jax.typing import DTypeLike
 
-from ..comm import meshes
-from ..layers.base import Features, adapter_names, sizes
-from ..layers.config import LORA_A, LORA_B, fused_in
-from ..layers.moe_config import SHARED, adapter_layouts, experts_fused_in, side_by_side
+from ..layers.base import LORA_A, LORA_B, Features, adapter_names, sizes
+from ..layers.config import fused_in
+from ..layers.moe_config import SHARED, experts_fused_in, experts_layout, shared_specs
 from ..specs import GemmSpecs, MlpSpecs, MoeSpecs, make_spec
 from .adapter_names import MOE_PARTS, ModuleTree, as_loaded, holder_of, is_left_alone
 from .errors import CheckpointError
-from .hf_experts import StoredMoe
 from .hf_import import HfCheckpoint, expect_checkpoint
 from .hub import Model
 from .names import split_at_layer
-from .peft_experts import ExpertAdapters
+from .peft_experts import BaseLayer, ExpertAdapters
 from .peft_factors import Factors
 from .peft_format import CONFIG, STEM, Pair, expect_plain_lora
 from .reading import Loader, Reader
@@ -106,18 +104,17 @@ class PeftAdapter(Reader):
         They may be stored stacked or one by one. The smaller ranks are padded and rescaled.
         """
         experts, loader = self._experts(name), self._loader
-        fused = experts_fused_in(specs) if fused is None else fused
+        fused = experts.layout.gated and (experts_fused_in(specs) if fused is None else fused)
         routed = _fused(name, experts.routed()) if fused else experts.routed()
         found: dict[str, Any] = {k: self._placed(x, P(), 1) for k, x in experts.gates().items()}
         for ours, (a, b) in routed.items():
             shape, weight = a.shape[:2] + b.shape[2:], "wo" if ours == "wo" else "wi"
-            layout = meshes.stored_layout(specs, MoeSpecs, weight, shape, loader.mesh)
-            layout = side_by_side(specs, layout) if len(shape) == 4 else layout
-            layouts = adapter_layouts(layout, fused=len(shape) == 4)
+            e, ins, *outs = experts_layout(specs, weight, shape, loader.mesh)
+            layouts = (e, ins, *outs[:-1], ()), (e, (), *outs)
             for key, x, own in zip(adapter_names(ours), (a, b), layouts, strict=True):
                 found[key] = loader.place(x.shape, make_spec(own), x.__getitem__)
         if shared := experts.shared():
-            dense = specs.dense(max(len(specs.x), 2), fused=fused) if specs else None
+            dense = shared_specs(specs, fused)
             found[SHARED] = self._mlp(f"{name}'s shared expert", shared, dense, fused)
         return found
 
@@ -173,19 +170,10 @@ class PeftAdapter(Reader):
         return None if is_another else own
 
     def _experts(self, name: str) -> ExpertAdapters:
-        own, base = self._own_name(name), self._checkpoint
+        own = self._own_name(name)
         if not own or not self._factors.children(own) & MOE_PARTS:
             raise CheckpointError(f"{self._model.source} adapts no experts called {name!r}.")
-        if base is None:
-            raise CheckpointError(
-                f"{name} is a layer of experts, whose adapters are laid out as their model's "
-                "weights are. Pass that model as base=."
-            )
-        if name not in base.moes or not isinstance(stored := base.stored(name), StoredMoe):
-            raise CheckpointError(
-                f"{name!r} is not among the base model's moes. Use its name there."
-            )
-        return ExpertAdapters(self._factors, own, base, stored)
+        return ExpertAdapters(self._factors, own, BaseLayer(self._checkpoint, name))
 
     def _mlp(
         self, name: str, pairs: Mapping[str, Pair], specs: MlpSpecs | None, fused: bool | None
@@ -198,7 +186,6 @@ class PeftAdapter(Reader):
             raise CheckpointError(f"The adapters of {name} disagree on D and F: {sorted(widths)}.")
         ((d, f),) = widths
         fused = fused_in(specs, self._loader.mesh) if fused is None else fused
-        fused = fused and "wi" not in pairs  # That is an ungated one's.
         pairs = _fused(name, pairs) if fused else pairs
         wi = self._loader.spec(specs, MlpSpecs, "wi", (d, 2, f) if fused else (d, f))
         wo = self._loader.spec(specs, MlpSpecs, "wo", (f, d))

@@ -1,4 +1,4 @@
-"""Reads the PEFT adapters of one layer of experts, stacked or one by one."""
+"""The PEFT adapters of one layer of experts: their base layer, and how they are read."""
 
 import functools
 import re
@@ -9,26 +9,50 @@ import numpy as np
 from ..layers.moe_config import ROUTER, SHARED, SHARED_GATE
 from . import peft_stacks as stacks
 from .errors import CheckpointError
-from .hf_experts import StoredMoe
+from .hf_experts import StoredMoe, inside
 from .hf_import import HfCheckpoint
+from .hf_layouts import OURS
 from .peft_factors import Factors
 from .peft_format import CONFIG, Pair
 
 
+class BaseLayer:
+    """A layer of experts in an adapter's base model."""
+
+    def __init__(self, base: HfCheckpoint | None, name: str) -> None:
+        if base is None:
+            raise CheckpointError(
+                f"{name} is a layer of experts, whose adapters are laid out as their model's "
+                "weights are. Pass that model as base=."
+            )
+        if name not in base.moes or not isinstance(stored := base.stored(name), StoredMoe):
+            raise CheckpointError(
+                f"{name!r} is not among the base model's moes. Use its name there."
+            )
+        self._base, self.stored = base, stored
+        self.model_type = base.config.get("model_type")
+
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        """Each weight's `[in, out]`, after any E, by the layer's name for it."""
+        options = self._base.moe_options(self.stored.prefix)
+        e, d, f = options["num_experts"], options["in_features"], options["hidden_features"]
+        first = OURS[:2] if self.stored.layout.gated else ("wi",)
+        found = {ROUTER: (d, e), "wo": (e, f, d)} | dict.fromkeys(first, (e, d, f))
+        if self.stored.shared:
+            width = options["shared_features"]
+            found |= {f"{SHARED}/wo": (width, d)} | {f"{SHARED}/{k}": (d, width) for k in first}
+        if self.stored.shared_gate:
+            found[SHARED_GATE] = (d, 1)
+        return found
+
+
 class ExpertAdapters:
-    """Those under `name`, for the layer that is `stored` in `base`.
+    """Those under `name`. Each is known by the layer's name for it, as in `lora_targets`."""
 
-    Each is known by the layer's name for it, as in `lora_targets`.
-    """
-
-    def __init__(self, factors: Factors, name: str, base: HfCheckpoint, stored: StoredMoe) -> None:
+    def __init__(self, factors: Factors, name: str, base: BaseLayer) -> None:
         self._factors, self._experts = factors, f"{name}.experts"
-        self._model_type = base.config.get("model_type")
-        self._interleaved = stored.layout.interleaved
-        options = base.moe_options(stored.prefix)
-        self._e, self._d = options["num_experts"], options["in_features"]
-        self._f, self._gated = options["hidden_features"], options.get("gated", True)
-        self._shared_f = options.get("shared_features", 0)
+        self._model_type, self._shapes, stored = base.model_type, base.shapes(), base.stored
+        self._e, self.layout = self._shapes["wo"][0], stored.layout
 
         self._stacks = self._find_stacks()
         numbered = [f"{self._experts}.{i}" for i in range(0 if self._stacks else self._e)]
@@ -58,7 +82,7 @@ class ExpertAdapters:
         """Each `[E, in, rank]` and `[E, rank, out]`. An expert that has none gets zeros."""
         if self._stacks:
             return self._read_stacks()
-        experts = [self._read_mlp(modules, self._f) for modules in self._one_by_one]
+        experts = [self._read(modules) for modules in self._one_by_one]
         found = {}
         for ours, like in {k: pair for expert in experts for k, pair in expert.items()}.items():
             zeros = np.zeros_like(like[0]), np.zeros_like(like[1])
@@ -67,32 +91,27 @@ class ExpertAdapters:
         return found
 
     def shared(self) -> dict[str, Pair]:
-        return self._read_mlp(self._shared, self._shared_f)
+        return self._read(self._shared, f"{SHARED}/")
 
     def gates(self) -> dict[str, Pair]:
-        for ours, module in self._gates.items():
-            self._factors.expect_sizes(module, self._d, self._e if ours == ROUTER else 1)
-        return {ours: self._factors.pair(module, self.rank) for ours, module in self._gates.items()}
+        return self._read(self._gates)
 
     def _projections(self, mlp: str) -> dict[str, str]:
         found = self._factors.projections(mlp)
-        if self._gated:
+        if self.layout.gated:
             return found
         return {"wi" if k == "wi_1" else k: module for k, module in found.items() if k != "wi_0"}
 
-    def _read_mlp(self, modules: Mapping[str, str], f: int) -> dict[str, Pair]:
+    def _read(self, modules: Mapping[str, str], prefix: str = "") -> dict[str, Pair]:
         for ours, module in modules.items():
-            width = f * list(modules.values()).count(module)  # Gate and up may be one module.
-            self._factors.expect_sizes(module, *self._sizes(ours == "wo", width))
+            ins, outs = self._shapes[prefix + ours][-2:]
+            outs *= list(modules.values()).count(module)  # Gate and up may be one module.
+            self._factors.expect_sizes(module, ins, outs)
         return self._factors.mlp_pairs(modules, self.rank)
-
-    def _sizes(self, is_down: bool, f: int) -> tuple[int, int]:
-        return (f, self._d) if is_down else (self._d, f)
 
     def _find_shared(self, name: str, stored: StoredMoe) -> dict[str, str]:
         for own in stored.family.shared if stored.shared else ():
-            parent = name.rpartition(".")[0] if own.startswith("../") else name
-            if self._factors.children(module := f"{parent}.{own.removeprefix('../')}"):
+            if self._factors.children(module := inside(name, own)):
                 return self._projections(module)
         return {}
 
@@ -107,7 +126,7 @@ class ExpertAdapters:
         """The module that adapts each stacked parameter. Only the config tells which is which."""
         if not self._factors.has(self._experts):
             return {}
-        parameters = (stacks.GATE_UP if self._gated else stacks.UP, stacks.DOWN)
+        parameters = (stacks.GATE_UP if self.layout.gated else stacks.UP, stacks.DOWN)
         targeted = [p for p in parameters if self._factors.is_targeted(f"{self._experts}.{p}")]
         if not targeted:
             raise CheckpointError(
@@ -131,7 +150,7 @@ class ExpertAdapters:
             pair = stacks.flipped(pair) if is_flipped else pair
             a, b = self._factors.fitted(pair, targets[parameter], self.rank)
             if parameter == stacks.GATE_UP:
-                columns = stacks.gate_up_columns(self._f, self._interleaved)
+                columns = stacks.gate_up_columns(b.shape[-1] // 2, self.layout.interleaved)
                 found |= {f"wi_{i}": (a, b[..., columns[i]]) for i in (0, 1)}
             else:
                 found[_OURS[parameter][0]] = a, b
@@ -140,7 +159,10 @@ class ExpertAdapters:
     def _are_flipped(self, pairs: Mapping[str, Pair]) -> bool:
         """Whether A is on the weights' outputs. That depends on the model and on PEFT's version."""
         sizes = [(len(a), b.shape[1]) for a, b in pairs.values()]
-        wanted = [self._sizes(p == stacks.DOWN, self._f * len(_OURS[p])) for p in pairs]
+        wanted = []
+        for parts in (_OURS[parameter] for parameter in pairs):
+            _, ins, outs = self._shapes[parts[0]]
+            wanted.append((ins, outs * len(parts)))
         fits, fits_flipped = sizes == wanted, [size[::-1] for size in sizes] == wanted
         if not fits and not fits_flipped:
             raise CheckpointError(

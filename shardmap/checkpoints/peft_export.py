@@ -10,13 +10,13 @@ from typing import Any
 
 import numpy as np
 
-from ..layers.base import adapter_names
-from ..layers.config import LORA_A, LORA_B
+from ..layers.base import LORA_A, LORA_B, adapter_names
 from ..layers.moe_config import ROUTER, SHARED, SHARED_GATE
 from .errors import CheckpointError
 from .hf_import import HfCheckpoint, expect_checkpoint
-from .hf_layouts import FAMILIES, OURS, expect_family, is_stacked
+from .hf_layouts import FAMILIES, OURS, expect_family
 from .hosts import failing_together
+from .peft_experts import BaseLayer
 from .peft_export_experts import expert_targets
 from .peft_format import (
     CONFIG,
@@ -80,11 +80,12 @@ def to_peft(
         )
     for _, b in pairs.values():
         expect_one_layer(b)
-    if is_stacked(family) and (first := [pairs.pop(key) for key in OURS[:2] if key in pairs]):
+    theirs = dict(zip(OURS, FAMILIES[family], strict=True))
+    is_joined = theirs["wi_0"] == theirs["wi_1"]
+    if is_joined and (first := [pairs.pop(key) for key in OURS[:2] if key in pairs]):
         if len(first) != 2:
             raise CheckpointError(f"{name} adapts only one of gate and up, which {family} joins.")
         pairs["wi_0"] = side_by_side(*first)
-    theirs = dict(zip(OURS, FAMILIES[family], strict=True))
     return _named({f"{name}.{theirs[ours]}": each for ours, each in pairs.items()})
 
 
@@ -218,14 +219,10 @@ def _targets(
         if ours:
             moes[name][ours] = pair
         else:
-            yield module, Target(module, pair, len(pair[1]))
+            yield module, Target(module, pair)
     for name, own in moes.items():
-        if base is None:
-            raise CheckpointError(
-                f"{name} is a layer of experts, whose adapters are laid out as their model's "
-                "weights are. Pass that model as base=."
-            )
-        yield from ((name, each) for each in expert_targets(base, name, own, stack_experts))
+        for target in expert_targets(BaseLayer(base, name), own, stack_experts):
+            yield name, target
 
 
 def _config_for(targets: Sequence[Target], of_each: Sequence[float]) -> dict[str, object]:

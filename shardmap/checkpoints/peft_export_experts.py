@@ -8,10 +8,11 @@ from ..layers.moe_config import ROUTER, SHARED, SHARED_GATE
 from . import peft_stacks as stacks
 from .errors import CheckpointError
 from .hf_experts import StoredMoe
-from .hf_import import HfCheckpoint
 from .hf_layouts import FAMILIES, OURS
 from .names import vocabulary
+from .peft_experts import BaseLayer
 from .peft_format import Pair, Target, side_by_side
+from .reading import Shape
 
 # transformers renames these types' layers of experts as it loads them, in ways that PEFT does not
 # follow, or follows twice. PEFT would skip the adapters.
@@ -21,18 +22,15 @@ _LOST_IN_PEFT = vocabulary("""
 """)
 
 
-def expert_targets(
-    base: HfCheckpoint, name: str, pairs: Mapping[str, Pair], stack: bool
-) -> Iterator[Target]:
+def expert_targets(base: BaseLayer, pairs: Mapping[str, Pair], stack: bool) -> Iterator[Target]:
     """`pairs` go by the layer's names for them, as in `lora_targets`."""
-    if name not in base.moes or not isinstance(stored := base.stored(name), StoredMoe):
-        raise CheckpointError(f"{name!r} is not among the base model's moes. Use its name there.")
-    if (model_type := base.config.get("model_type")) in _LOST_IN_PEFT:
+    stored, name, model_type = base.stored, base.stored.prefix, base.model_type
+    if model_type in _LOST_IN_PEFT:
         raise CheckpointError(
             f"PEFT would not find the experts' adapters in a {model_type}, whose modules "
             "transformers renames. Add the adapters to their weights, and export those with to_hf."
         )
-    _expect_sizes(base, name, pairs)
+    _expect_sizes(name, pairs, base.shapes())
     routed = {ours: pair for ours, pair in pairs.items() if ours in (*OURS, "wi")}
     if routed and stack:
         yield from _stacked(stored, routed, model_type)
@@ -42,15 +40,14 @@ def expert_targets(
     for ours, pair in pairs.items():
         if ours == ROUTER and stack:  # There, most routers are not linear modules.
             router = f"{name}.{stored.family.router[-1].removesuffix('.weight')}"
-            yield Target(router, pair, len(pair[1]), parameter="weight")
+            yield Target(router, pair, parameter="weight")
         elif ours == ROUTER:
-            router = stored.router.removesuffix(".weight")
-            yield Target(router, pair, len(pair[1]), by_last_name=True)
+            yield Target(stored.router.removesuffix(".weight"), pair, by_last_name=True)
         elif ours == SHARED_GATE:
-            yield Target(f"{name}.{SHARED_GATE}", pair, len(pair[1]))
+            yield Target(f"{name}.{SHARED_GATE}", pair)
         elif ours not in routed:
             projection = FAMILIES["llama"][_part(ours.removeprefix(f"{SHARED}/"))]
-            yield Target(f"{name}.{stored.family.shared[-1]}.{projection}", pair, len(pair[1]))
+            yield Target(f"{name}.{stored.family.shared[-1]}.{projection}", pair)
 
 
 def _part(ours: str) -> int:
@@ -58,16 +55,7 @@ def _part(ours: str) -> int:
     return OURS.index("wi_1" if ours == "wi" else ours) - len(OURS)
 
 
-def _expect_sizes(base: HfCheckpoint, name: str, pairs: Mapping[str, Pair]) -> None:
-    options = base.moe_options(name)
-    e, d = options["num_experts"], options["in_features"]
-    f, shared_f = options["hidden_features"], options.get("shared_features")
-    first = OURS[:2] if options.get("gated", True) else ("wi",)
-    wanted = {ROUTER: (d, e), "wo": (e, f, d)} | dict.fromkeys(first, (e, d, f))
-    if shared_f:
-        wanted |= {f"{SHARED}/wo": (shared_f, d)} | {f"{SHARED}/{k}": (d, shared_f) for k in first}
-    if options.get("use_shared_gate"):
-        wanted[SHARED_GATE] = (d, 1)
+def _expect_sizes(name: str, pairs: Mapping[str, Pair], wanted: Mapping[str, Shape]) -> None:
     for ours, (a, b) in pairs.items():
         if (shape := (*a.shape[:-1], b.shape[-1])) != wanted.get(ours):
             raise CheckpointError(
@@ -89,7 +77,7 @@ def _stacked(stored: StoredMoe, routed: Mapping[str, Pair], model_type: object) 
         pair = (
             stacks.flipped(found[parameter]) if model_type in stacks.FLIPPED else found[parameter]
         )
-        yield Target(module, stacks.stacked(pair), pair[0].shape[-1], parameter)
+        yield Target(module, stacks.stacked(pair), parameter, experts=len(pair[0]))
 
 
 def _one_by_one(stored: StoredMoe, routed: Mapping[str, Pair]) -> Iterator[Target]:
@@ -105,4 +93,4 @@ def _one_by_one(stored: StoredMoe, routed: Mapping[str, Pair]) -> Iterator[Targe
     for ours, (a, b) in routed.items():
         for expert, pair in enumerate(zip(a, b, strict=True)):
             module = stored.name(expert, _part(ours)).removesuffix(".weight")
-            yield Target(module, pair, a.shape[-1], by_last_name=True)
+            yield Target(module, pair, by_last_name=True)

@@ -80,7 +80,7 @@ class Factors:
     def stored(self, module: str, rank: int) -> Pair:
         """As it is in the file, where it must have this rank."""
         first, second = self._tensors_of(module)
-        ins, outs = (self._model.tensor(name).get_shape() for name in (first, second))
+        ins, outs = (self._model.tensor(name).shape for name in (first, second))
         expect_tensor(self._model, first, (rank, *ins[-1:]))
         expect_tensor(self._model, second, (*outs[:1], rank))
         return self._model.tensor(first)[:].T, self._model.tensor(second)[:].T

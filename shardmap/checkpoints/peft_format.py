@@ -33,9 +33,13 @@ class Target(NamedTuple):
 
     module: str
     pair: Pair
-    rank: int
     parameter: str | None = None
+    experts: int = 1  # How many are stacked along the pair's rank.
     by_last_name: bool = False  # Whether the config lists it as `up_proj`, and not in full.
+
+    @property
+    def rank(self) -> int:
+        return len(self.pair[1]) // self.experts
 
 
 def side_by_side(gate: Pair, up: Pair) -> Pair:

@@ -1,8 +1,9 @@
 """Puts a file's tensors on a mesh. Each device reads only its own slice."""
 
 import dataclasses
+import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -19,7 +20,7 @@ from ..specs import AnySpecs, make_spec
 from .errors import CheckpointError
 from .hub import Model
 from .tensor_checks import Scales, expect_tensor, scale_of
-from .views import Dequantized, Index, Weight
+from .views import Index, Mapped, Read, dequantized
 
 type Shape = tuple[int, ...]
 
@@ -59,17 +60,20 @@ class Loader:
         )
 
     def expect_one_type(self, names: Sequence[str]) -> None:
-        types = {self.weight(name).get_dtype(): repr(name) for name in names}
+        types = {self._values(name).dtype: repr(name) for name in names}
         if len(types) > 1 and self.dtype is None:
             raise CheckpointError(f"{' and '.join(types.values())} differ in type. Pass dtype.")
 
-    def weight(self, name: str) -> Weight:
-        """A view of a weight, which may be in 8 bits only if it has a scale."""
+    def weight(self, name: str) -> Read:
+        values = self._values(name)
+        if self.dequantize and (scale := scale_of(self.model, name)):
+            return functools.partial(dequantized, values, self.model.tensor(scale))
+        return values.__getitem__
+
+    def _values(self, name: str) -> Mapped:
+        """A weight may be in 8 bits only if it has a scale."""
         model = self.model
-        if (scale := scale_of(model, name)) is None:
-            return model.tensor(name)
-        view = model.any_tensor(name)
-        return Dequantized(view, model.tensor(scale)) if self.dequantize else view
+        return model.any_tensor(name) if scale_of(model, name) else model.tensor(name)
 
     def array(self, name: str, spec: P | None = None) -> Array:
         view = self.model.any_tensor(name)
@@ -83,18 +87,18 @@ class Loader:
                 )
             return found
 
-        if 0 in (shape := tuple(view.get_shape())):
+        if 0 in (shape := view.shape):
             raise CheckpointError(f"Tensor {name!r} has shape {shape}, and so nothing to read.")
         return self.place(shape, spec or P(), read)
 
     def matrix(self, name: str, ins: Shape, outs: Shape, spec: P) -> Array:
         """An `[out, in]` tensor as `[*ins, *outs]`."""
         expect_tensor(self.model, name, (math.prod(outs), math.prod(ins)))
-        view = self.weight(name)
+        weight = self.weight(name)
 
         def read(index: Index) -> np.ndarray:
             (first_in, *other_ins), (first_out, *other_outs) = index[: len(ins)], index[len(ins) :]
-            block = view[_flat_range(first_out, outs), _flat_range(first_in, ins)].T
+            block = weight((_flat_range(first_out, outs), _flat_range(first_in, ins))).T
             block = block.reshape(first_in.stop - first_in.start, *ins[1:], -1, *outs[1:])
             return block[:, *other_ins, :, *other_outs]
 
@@ -102,7 +106,7 @@ class Loader:
 
     def scale(self, name: str, per: ScalePer, ins: Shape, outs: Shape) -> Array:
         """The scales of an `[out, in]` weight that is held as `[*ins, *outs]`, replicated."""
-        scale = self.model.tensor(name)[:].T.astype(np.float32)
+        scale = self.model.tensor(name)[:].T
         if per == "channel":
             scale = scale.reshape((1,) * len(ins) + outs)
         else:
@@ -110,17 +114,15 @@ class Loader:
                 if len(side) > 1:
                     scale = scale.take(np.arange(math.prod(side)) // BLOCK, axis)
             scale = scale.reshape(scale_side(ins) + scale_side(outs))
-        return self.place(scale.shape, P(), scale.__getitem__, cast=False)
+        return self.place(scale.shape, P(), scale.__getitem__, np.float32)
 
-    def place(
-        self, shape: Shape, spec: P, read: Callable[[Index], np.ndarray], cast: bool = True
-    ) -> Array:
-        """`read` gives one shard, from slices that each have a start and a stop."""
+    def place(self, shape: Shape, spec: P, read: Read, dtype: DTypeLike | None = None) -> Array:
+        """`read` gives each shard. `dtype` is for an array that the loader's own must not cast."""
 
         def shard(index: Index | None) -> np.ndarray:
             bounded = (slice(*i.indices(n)[:2]) for i, n in zip(index or (), shape, strict=True))
             found = read(tuple(bounded))
-            return np.asarray(found, self.type_for(found) if cast else None, order="C")
+            return np.asarray(found, self.type_for(found) if dtype is None else dtype, order="C")
 
         if self.mesh.empty:
             return jax.device_put(shard((slice(None),) * len(shape)))

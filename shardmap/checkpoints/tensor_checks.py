@@ -45,7 +45,7 @@ def expect_no_more(names: Iterable[str], known: Container[str], kind: str) -> No
 def scale_of(model: Model, weight: str) -> str | None:
     if weight + SCALE_INV in model.tensors:
         return weight + SCALE_INV
-    if weight + SCALE in model.tensors and model.any_tensor(weight).get_dtype() not in FLOATS:
+    if weight + SCALE in model.tensors and model.any_tensor(weight).dtype not in FLOATS:
         return weight + SCALE
     return None
 
@@ -58,7 +58,7 @@ def scales_of(model: Model, weights: Iterable[str], inputs_first: bool = False) 
         return None
     _expect_usual_blocks(model.config)
     for name in weights:
-        if (dtype := model.any_tensor(name).get_dtype()) != "F8_E4M3":
+        if (dtype := model.any_tensor(name).dtype) != "F8_E4M3":
             raise CheckpointError(
                 f"Tensor {name!r} has type {dtype}, but its layer has scales. A layer's weights "
                 "must be all F8_E4M3, or all without scales."

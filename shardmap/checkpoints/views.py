@@ -1,9 +1,9 @@
-"""Lazy views of a file's tensors. Indexing one reads only that part."""
+"""Reads one part of a file's tensor, as it is stored or widened."""
 
 import dataclasses
 import math
+from collections.abc import Callable
 from pathlib import Path
-from typing import Protocol
 
 import jax.numpy as jnp
 import numpy as np
@@ -13,6 +13,9 @@ from ..kernels.quantized import E2M1, E8M0, MX_BLOCK
 from ..layers.scales import BLOCK
 
 type Index = tuple[slice, ...]
+type Read = Callable[
+    [Index], np.ndarray
+]  # It needs a slice, with a start and a stop, for each axis.
 
 FLOATS: dict[str, DTypeLike] = {
     "F64": np.float64,
@@ -30,23 +33,6 @@ TYPES: dict[str, DTypeLike] = {
     **{f"I{bits}": f"int{bits}" for bits in (8, 16, 32, 64)},
     **{f"U{bits}": f"uint{bits}" for bits in (8, 16, 32, 64)},
 }
-MXFP4_BLOCK = MX_BLOCK
-
-
-class View(Protocol):
-    def get_shape(self) -> list[int]: ...
-
-    def get_dtype(self) -> str: ...
-
-    def __getitem__(self, index: slice | Index) -> np.ndarray: ...
-
-
-class Weight(Protocol):
-    """A view that needs a slice for each axis."""
-
-    def get_dtype(self) -> str: ...
-
-    def __getitem__(self, index: Index) -> np.ndarray: ...
 
 
 @dataclasses.dataclass(frozen=True)
@@ -58,12 +44,6 @@ class Mapped:
     shape: tuple[int, ...]
     dtype: str
 
-    def get_shape(self) -> list[int]:
-        return list(self.shape)
-
-    def get_dtype(self) -> str:
-        return self.dtype
-
     def __getitem__(self, index: slice | Index) -> np.ndarray:
         dtype, size = np.dtype(TYPES[self.dtype]), math.prod(self.shape)
         if not size:
@@ -72,71 +52,33 @@ class Mapped:
         return np.array(mapped.reshape(self.shape)[index])
 
 
-@dataclasses.dataclass(frozen=True)
-class Dequantized:
+def dequantized(values: Mapped, scales: Mapped, index: Index) -> np.ndarray:
     """fp8 values times their scales, in f32. Along an axis a scale covers 1, 128 or all."""
-
-    values: View
-    scales: View
-
-    def get_dtype(self) -> str:
-        return "F32"
-
-    def __getitem__(self, index: Index) -> np.ndarray:
-        places = []
-        for part, size, count in zip(
-            index, self.values.get_shape(), self.scales.get_shape(), strict=True
-        ):
-            side = {1: size, size: 1}.get(count, BLOCK)
-            places.append(np.arange(size)[part] // side)
-        scales = self.scales[tuple(slice(at[0], at[-1] + 1) for at in places)].astype(np.float32)
-        return (
-            self.values[index].astype(np.float32) * scales[np.ix_(*(at - at[0] for at in places))]
-        )
+    places = []
+    for part, size, count in zip(index, values.shape, scales.shape, strict=True):
+        side = {1: size, size: 1}.get(count, BLOCK)
+        places.append(np.arange(size)[part] // side)
+    needed = scales[tuple(slice(at[0], at[-1] + 1) for at in places)].astype(np.float32)
+    return values[index].astype(np.float32) * needed[np.ix_(*(at - at[0] for at in places))]
 
 
-@dataclasses.dataclass(frozen=True)
-class Unpacked:
+def unpacked(blocks: Mapped, index: Index) -> np.ndarray:
     """MXFP4's values, as `[..., K]`. `blocks` is `[..., K / 32, 16]` bytes, the low half first."""
-
-    blocks: View
-
-    def get_dtype(self) -> str:
-        return "F4"
-
-    def __getitem__(self, index: Index) -> np.ndarray:
-        *lead, wanted = index
-        first, skipped = divmod(wanted.start, MXFP4_BLOCK)
-        pairs = self.blocks[*lead, slice(first, -(-wanted.stop // MXFP4_BLOCK))]
-        codes = np.stack([pairs & 15, pairs >> 4], -1).reshape(*pairs.shape[:-2], -1)
-        return codes[..., skipped : skipped + wanted.stop - wanted.start].view(E2M1)
+    *lead, wanted = index
+    first, skipped = divmod(wanted.start, MX_BLOCK)
+    pairs = blocks[*lead, slice(first, -(-wanted.stop // MX_BLOCK))]
+    codes = np.stack([pairs & 15, pairs >> 4], -1).reshape(*pairs.shape[:-2], -1)
+    return codes[..., skipped : skipped + wanted.stop - wanted.start].view(E2M1)
 
 
-@dataclasses.dataclass(frozen=True)
-class Powers:
+def powers(scales: Mapped, index: Index) -> np.ndarray:
     """MXFP4's scales, in bf16. They are stored as bytes, where `s` means `2 ** (s - 127)`."""
-
-    scales: View
-
-    def get_dtype(self) -> str:
-        return "BF16"
-
-    def __getitem__(self, index: Index) -> np.ndarray:
-        return self.scales[index].view(E8M0).astype(np.float32).astype(jnp.bfloat16)
+    return scales[index].view(E8M0).astype(np.float32).astype(jnp.bfloat16)
 
 
-@dataclasses.dataclass(frozen=True)
-class Widened:
+def widened(blocks: Mapped, scales: Mapped, index: Index) -> np.ndarray:
     """MXFP4 in bf16, which holds it exactly."""
-
-    values: Unpacked
-    scales: Powers
-
-    def get_dtype(self) -> str:
-        return "BF16"
-
-    def __getitem__(self, index: Index) -> np.ndarray:
-        *lead, wanted = index
-        blocks = np.arange(wanted.start, wanted.stop) // MXFP4_BLOCK
-        scales = self.scales[*lead, slice(blocks[0], blocks[-1] + 1)][..., blocks - blocks[0]]
-        return self.values[index].astype(jnp.bfloat16) * scales
+    *lead, wanted = index
+    places = np.arange(wanted.start, wanted.stop) // MX_BLOCK
+    needed = powers(scales, (*lead, slice(places[0], places[-1] + 1)))
+    return unpacked(blocks, index).astype(jnp.bfloat16) * needed[..., places - places[0]]

@@ -85,7 +85,7 @@ def _load(name: str, layer: int, largest: tuple[int, int] | None, devices: int) 
             if not f:
                 raise CheckpointError(f"{name} has F={full_f}, too few for {devices} devices.")
             gate, up, down = map(model.tensor, chosen.names())
-            first = full_f if chosen.stacked else 0
+            first = full_f if chosen.joined else 0
             wi = np.stack([gate[:f, :d].T, up[first : first + f, :d].T], axis=1)
             wo = down[:d, :f].T
     except HubUnreachableError as error:

@@ -1,4 +1,4 @@
-"""The options that dense layers and layers of experts share, and their checks."""
+"""What dense layers and layers of experts share: options, and the parameters of a projection."""
 
 import dataclasses
 import math
@@ -14,7 +14,7 @@ from ..arguments.adapters import Pair
 from ..arguments.options import Options
 from ..comm import meshes
 from ..kernels.activations import Activation, ActivationLike, hashable
-from ..kernels.quantized import E2M1
+from ..kernels.quantized import E2M1, Quantized
 from ..sharding.layouts import Layout
 from ..specs import AnySpecs
 from . import initializers
@@ -24,6 +24,9 @@ from .scales import ScalePer, has_scales, mxfp4_side, scale_side
 
 type Features = int | Sequence[int]
 type Shape = tuple[int, ...]
+type Modules = Mapping[str, Mapping[str, Array]]  # Parameters by submodule, then by name.
+
+SCALE, LORA_A, LORA_B = "kernel_scale", "kernel_lora_a", "kernel_lora_b"  # MaxText's names.
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True, repr=False)
@@ -75,12 +78,8 @@ class LayerConfig(Options):
         )
         return f"{type(self).__name__}({', '.join(given)})"
 
-    def _call_options(self) -> dict[str, Any]:
-        """The keywords that `mlp`, `gemm` and `moe` all take."""
-        return options_of(Options, self) | {"mesh": self.mesh}
-
     def _layout(
-        self, specs: AnySpecs | None, kind: type[AnySpecs], name: str, shape: tuple[int, ...]
+        self, specs: AnySpecs | None, kind: type[AnySpecs], name: str, shape: Shape
     ) -> Layout:
         return meshes.stored_layout(specs, kind, name, shape, meshes.find_mesh(self.mesh))
 
@@ -89,9 +88,43 @@ class LayerConfig(Options):
         """The type of all parameters but the kernels."""
         return jnp.float32 if has_scales(self.param_dtype) else self.param_dtype
 
+    def _projection(
+        self,
+        ins: Shape,
+        outs: Shape,
+        layout: Layout,
+        bias: Layout,
+        copies: int = 1,
+        adapted: bool = True,
+    ) -> dict[str, Parameter]:
+        """With `copies`, `outs` is `(2, F)`, and gate and up each have an adapter and scales."""
+        # Initialisers see a plain matrix, so fan-in and fan-out are those of one matmul.
+        height, width = math.prod(ins), math.prod(outs) // copies
+        pair = outs[:1] if copies > 1 else ()
+
+        def create(shape: Shape, layout: Layout, init: Initializer, *drawn: int) -> Parameter:
+            return Parameter(shape, layout, init, self.wide_dtype, drawn, copies)
+
+        kernel = create(ins + outs, layout, self.kernel_init, height, width)
+        found = {"kernel": dataclasses.replace(kernel, dtype=self.param_dtype)}
+        if self.use_bias:
+            found["bias"] = create(outs, bias, self.bias_init, width)
+        if has_scales(self.param_dtype):
+            rows, columns = self._scale_sides(ins, outs[len(pair) :])
+            found[SCALE] = self._scale(rows + pair + columns, kernel)
+        if adapted and (rank := int(self.lora_rank)):
+            of_a, of_b = (*layout[: len(ins) + len(pair)], ()), ((), *layout[len(ins) :])
+            found[LORA_A] = create((*ins, *pair, rank), of_a, initializers.LORA_A, height, rank)
+            found[LORA_B] = create((rank, *outs), of_b, initializers.ZEROS, rank, width)
+        return found
+
+    @property
+    def _is_mxfp4(self) -> bool:
+        return jnp.dtype(self.param_dtype) == E2M1
+
     def _scale_sides(self, ins: Shape, outs: Shape) -> tuple[Shape, Shape]:
         """The shape of a kernel's scale along its inputs, and along its outputs."""
-        if jnp.dtype(self.param_dtype) == E2M1:
+        if self._is_mxfp4:
             return mxfp4_side(ins), outs
         if self.scale_per == "channel":
             return (1,) * len(ins), outs
@@ -99,7 +132,7 @@ class LayerConfig(Options):
 
     def _scale(self, shape: Shape, kernel: Parameter) -> Parameter:
         """MXFP4's are many, so they are sharded as the kernel is, but along its blocks."""
-        if jnp.dtype(self.param_dtype) != E2M1:
+        if not self._is_mxfp4:
             return Parameter(shape, ((),) * len(shape), initializers.SCALE, jnp.float32, shape)
         sides = zip(kernel.layout, kernel.shape, shape, strict=True)
         layout = tuple(axes if size == own else () for axes, size, own in sides)
@@ -139,6 +172,11 @@ class GatedConfig(LayerConfig):
     def projections(self) -> tuple[str, ...]:
         return (*self.wi_names, "wo")
 
+    @property
+    def _has_pair_axis(self) -> bool:
+        """Whether gate and up are one weight, used as `[..., D, 2, F]`."""
+        return self.gated and bool(self.fused)
+
     def _targets(self, given: Sequence[str], known: Sequence[str]) -> tuple[str, ...]:
         """`lora_targets` by the layer's own names. `"wi"` and both of its halves mean the same."""
         names = {given} if isinstance(given, str) else set(given)
@@ -153,13 +191,51 @@ class GatedConfig(LayerConfig):
             )
         return tuple(sorted(names))
 
-    def _lora(self, pairs: Mapping[str, Pair]) -> dict[str, Pair] | None:
-        """The functions' `lora`, from the adapter of each projection that has one."""
-        found = dict(pairs)
-        if self.gated and "wi" in found:
-            a, b = found.pop("wi")
-            found |= {f"wi_{i}": (a[..., i, :], b[..., i, :]) for i in (0, 1)}
-        return found or None
+    def _is_adapted(self, name: str) -> bool:
+        """Whether a projection has an adapter, if there is a rank."""
+        return self.lora_targets is None or name in self.lora_targets
+
+    def _wi_outputs(self, f: int) -> Shape:
+        return (2, f) if self._has_pair_axis else (f,)
+
+    def _mlp_parameters(
+        self, d: int, f: int, wi: Layout, wo: Layout
+    ) -> dict[str, dict[str, Parameter]]:
+        """Those of an MLP, or of one expert, by projection."""
+        outs = self._wi_outputs(f)
+        found = {
+            name: self._projection((d,), outs, wi, wi[1:], len(outs), self._is_adapted(name))
+            for name in self.wi_names
+        }
+        found["wo"] = self._projection((f,), (d,), wo, ((),), adapted=self._is_adapted("wo"))
+        return found
+
+    def _arguments(self, modules: Modules) -> dict[str, Any]:
+        """The keywords that `mlp` and `moe` both take, beside the `Options`."""
+        first = [modules[name] for name in self.wi_names]
+        lora = {name: pair for name in self.projections if (pair := adapter_of(modules[name]))}
+        if self.gated and "wi" in lora:
+            a, b = lora.pop("wi")
+            lora |= {f"wi_{i}": (a[..., i, :], b[..., i, :]) for i in (0, 1)}
+        return {
+            "wi": _one_or_pair([kernel_of(module) for module in first]),
+            "wo": kernel_of(modules["wo"]),
+            "bi": _one_or_pair([module["bias"] for module in first]) if self.use_bias else None,
+            "bo": modules["wo"].get("bias"),
+            "lora": lora or None,
+            "lora_scale": self._lora_scale,
+            "activation": self.activation,
+            "mesh": self.mesh,
+        }
+
+
+def kernel_of(module: Mapping[str, Array]) -> Array | Quantized:
+    """A stored kernel as the functions take it."""
+    return Quantized(module["kernel"], module[SCALE]) if SCALE in module else module["kernel"]
+
+
+def adapter_of(module: Mapping[str, Array]) -> Pair | None:
+    return (module[LORA_A], module[LORA_B]) if LORA_A in module else None
 
 
 def adapter_names(weight: str) -> tuple[str, str]:
@@ -171,13 +247,13 @@ def is_adapter(name: str) -> bool:
     return name.endswith(adapter_names(""))
 
 
-def options_of(kind: type[Options], holder: object) -> dict[str, Any]:
-    """The attributes of `holder` that are fields of `kind`, as keywords."""
-    return {field.name: getattr(holder, field.name) for field in dataclasses.fields(kind)}
+def options_of(kind: type[Options], holder: object, **given: object) -> dict[str, Any]:
+    """The fields of `kind` as keywords. Those that are not `given` are attributes of `holder`."""
+    names = (field.name for field in dataclasses.fields(kind))
+    return {name: getattr(holder, name) for name in names if name not in given} | given
 
 
-def one_or_pair[T](found: Sequence[T]) -> T | tuple[T, ...]:
-    """An argument of `mlp` or `moe`, from a value for each of `wi_names`."""
+def _one_or_pair[T](found: Sequence[T]) -> T | tuple[T, ...]:
     return found[0] if len(found) == 1 else tuple(found)
 
 

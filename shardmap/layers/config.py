@@ -1,7 +1,6 @@
 """What the dense Flax layers are made of: their options, their parameters and their call."""
 
 import dataclasses
-import math
 import warnings
 from collections.abc import Mapping, Sequence
 
@@ -14,63 +13,28 @@ from ..arguments.options import Options
 from ..comm import meshes
 from ..fsdp_gemm import gemm
 from ..fused_mlp import mlp
-from ..kernels.quantized import Quantized
 from ..sharding.layouts import Layout, entry_axes, flat, only, replicate_where_indivisible, without
 from ..specs import GemmSpecs, MlpSpecs
 from . import initializers
-from .base import Features, GatedConfig, LayerConfig, one_or_pair, size, sizes
+from .base import (
+    Features,
+    GatedConfig,
+    LayerConfig,
+    Modules,
+    adapter_of,
+    kernel_of,
+    options_of,
+    size,
+    sizes,
+)
 from .draws import KeepMask, Parameter, draw_sharded
-from .initializers import Initializer
 from .norm import rms_norm
-from .scales import has_scales, with_scale
 
-type Parameters = Mapping[str, Mapping[str, Array]]  # By submodule, then by name.
-
-# MaxText's names.
-NORM, SCALE, LORA_A, LORA_B = "mlp_layer_norm", "kernel_scale", "kernel_lora_a", "kernel_lora_b"
+NORM = "mlp_layer_norm"  # MaxText's name.
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True, repr=False)
-class DenseConfig(LayerConfig):
-    """A layer of plain projections."""
-
-    def _dense(
-        self,
-        ins: tuple[int, ...],
-        outs: tuple[int, ...],
-        layout: Layout,
-        bias: Layout,
-        copies: int = 1,
-        adapted: bool = True,
-    ) -> dict[str, Parameter]:
-        """With `copies`, `outs` is `(2, F)`, and gate and up each have an adapter and scales."""
-        # Initialisers see a plain matrix, so fan-in and fan-out are those of one matmul.
-        height, width = math.prod(ins), math.prod(outs) // copies
-        pair = outs[:1] if copies > 1 else ()
-
-        def create(
-            shape: tuple[int, ...], layout: Layout, init: Initializer, *drawn: int
-        ) -> Parameter:
-            return Parameter(shape, layout, init, self.wide_dtype, drawn, copies)
-
-        kernel = create(ins + outs, layout, self.kernel_init, height, width)
-        found = {"kernel": dataclasses.replace(kernel, dtype=self.param_dtype)}
-        if self.use_bias:
-            found["bias"] = create(outs, bias, self.bias_init, width)
-        if has_scales(self.param_dtype):
-            rows, columns = self._scale_sides(ins, outs[len(pair) :])
-            found[SCALE] = self._scale(rows + pair + columns, kernel)
-        if adapted and (rank := int(self.lora_rank)):
-            of_a = (*layout[: len(ins) + len(pair)], ())
-            found[LORA_A] = create((*ins, *pair, rank), of_a, initializers.LORA_A, height, rank)
-            found[LORA_B] = create(
-                (rank, *outs), ((), *layout[len(ins) :]), initializers.ZEROS, rank, width
-            )
-        return found
-
-
-@dataclasses.dataclass(frozen=True, kw_only=True, repr=False)
-class MlpConfig(DenseConfig, GatedConfig):
+class MlpConfig(GatedConfig):
     specs: MlpSpecs | None = None
     use_pre_norm: bool = False
     epsilon: float = 1e-6
@@ -92,15 +56,9 @@ class MlpConfig(DenseConfig, GatedConfig):
 
     def parameters(self, d: int, f: int) -> dict[str, dict[str, Parameter]]:
         d, f = size("in_features", d), size("hidden_features", f)
-        outs = (2, f) if self.gated and self.fused else (f,)
-        wi = self._layout(self.specs, MlpSpecs, "wi", (d, *outs))
+        wi = self._layout(self.specs, MlpSpecs, "wi", (d, *self._wi_outputs(f)))
         wo = self._layout(self.specs, MlpSpecs, "wo", (f, d))
-        targets = self.projections if self.lora_targets is None else self.lora_targets
-        found = {
-            name: self._dense((d,), outs, wi, wi[1:], copies=len(outs), adapted=name in targets)
-            for name in self.wi_names
-        }
-        found["wo"] = self._dense((f,), (d,), wo, ((),), adapted="wo" in targets)
+        found = self._mlp_parameters(d, f, wi, wo)
         if self.use_pre_norm:
             found[NORM] = {
                 "scale": Parameter((d,), ((),), initializers.ONES, self.wide_dtype, (d,))
@@ -109,7 +67,7 @@ class MlpConfig(DenseConfig, GatedConfig):
 
     def apply(
         self,
-        parameters: Parameters,
+        parameters: Modules,
         x: Array,
         specs: MlpSpecs | None,
         hidden_mask: Array | None,
@@ -117,11 +75,10 @@ class MlpConfig(DenseConfig, GatedConfig):
     ) -> Array:
         parameters = {name: self._frozen(module) for name, module in parameters.items()}
         specs = self.specs if specs is None else specs
-        first = [parameters[name] for name in self.wi_names]
-        wi = one_or_pair([_kernel(module) for module in first])
-        wo, bo = _kernel(parameters["wo"]), parameters["wo"].get("bias")
+        arguments = self._arguments(parameters)
         keep = 1 - self.dropout_rate
         if self.use_pre_norm or dropout_key is not None:
+            wi, wo = arguments["wi"], arguments["wo"]
             arrays = MlpArrays.parse(x, wi, wo, None, None, hidden_mask)
             mesh = meshes.find_mesh(self.mesh, arrays)
             left_to_xla = specs is None and is_left_to_xla(arrays, mesh, Options())
@@ -138,25 +95,10 @@ class MlpConfig(DenseConfig, GatedConfig):
                 mask = arrays.mask
                 hidden_mask = kept if mask is None else kept.astype(mask.dtype) * mask
                 # The mask stays boolean, one byte a value, and 1 / keep is applied to the output.
-                bo = None if bo is None else bo * keep
-        y = mlp(
-            x,
-            wi,
-            wo,
-            specs,
-            activation=self.activation,
-            bi=one_or_pair([module["bias"] for module in first]) if self.use_bias else None,
-            bo=bo,
-            hidden_mask=hidden_mask,
-            lora=self._adapters(parameters),
-            lora_scale=self._lora_scale,
-            **self._call_options(),
-        )
+                if self.use_bias:
+                    arguments["bo"] = arguments["bo"] * keep
+        y = mlp(x, specs=specs, hidden_mask=hidden_mask, **arguments, **options_of(Options, self))
         return y if dropout_key is None else (y.astype(jnp.float32) / keep).astype(y.dtype)
-
-    def _adapters(self, parameters: Parameters) -> dict[str, tuple[Array, Array]] | None:
-        found = {name: (p[LORA_A], p[LORA_B]) for name, p in parameters.items() if LORA_A in p}
-        return self._lora(found)
 
     def _keep_mask(self, shape: tuple[int, ...], layout: Layout) -> KeepMask:
         rank = len(shape)
@@ -174,7 +116,7 @@ class MlpConfig(DenseConfig, GatedConfig):
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True, repr=False)
-class GemmConfig(DenseConfig):
+class GemmConfig(LayerConfig):
     specs: GemmSpecs | None = None
 
     def parameters(self, in_features: Features, out_features: Features) -> dict[str, Parameter]:
@@ -186,7 +128,7 @@ class GemmConfig(DenseConfig):
             x = [entry_axes(entry) for entry in self.specs.x.partitions]
             out = [entry_axes(entry) for entry in self.specs.out.partitions]
             kept = without(flat(out), flat(map(only, x, out)))
-        return self._dense(ins, outs, w, tuple(only(axes, kept) for axes in w[len(ins) :]))
+        return self._projection(ins, outs, w, tuple(only(axes, kept) for axes in w[len(ins) :]))
 
     def apply(
         self, parameters: Mapping[str, Array], x: Array, contract: int, specs: GemmSpecs | None
@@ -194,18 +136,15 @@ class GemmConfig(DenseConfig):
         parameters = self._frozen(parameters)
         return gemm(
             x,
-            _kernel(parameters),
+            kernel_of(parameters),
             self.specs if specs is None else specs,
             bias=parameters.get("bias"),
             contract=contract,
-            lora=(parameters[LORA_A], parameters[LORA_B]) if self.lora_rank else None,
+            lora=adapter_of(parameters),
             lora_scale=self._lora_scale,
-            **self._call_options(),
+            mesh=self.mesh,
+            **options_of(Options, self),
         )
-
-
-def _kernel(module: Mapping[str, Array]) -> Array | Quantized:
-    return with_scale(module["kernel"], module.get(SCALE))
 
 
 def fused_in(specs: MlpSpecs | None, mesh: meshes.AnyMesh) -> bool:

@@ -8,10 +8,9 @@ import math
 from typing import Literal
 
 import jax.numpy as jnp
-from jax import Array
 from jax.typing import DTypeLike
 
-from ..kernels.quantized import E2M1, E4M3, MX_BLOCK, USUAL_TILE, Quantized
+from ..kernels.quantized import E2M1, E4M3, MX_BLOCK, USUAL_TILE
 
 type ScalePer = Literal["block", "channel"]
 
@@ -51,8 +50,3 @@ def has_scales(dtype: DTypeLike) -> bool:
             "pass quant=."
         )
     return jnp.dtype(dtype) in (E4M3, E2M1)
-
-
-def with_scale(kernel: Array, scale: Array | None) -> Array | Quantized:
-    """A stored kernel as the functions take it."""
-    return kernel if scale is None else Quantized(kernel, scale)

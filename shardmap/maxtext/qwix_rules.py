@@ -11,7 +11,7 @@ from maxtext.layers.linears import DenseGeneral
 from maxtext.layers.moe import RoutedMoE
 
 from ..comm.qwix_private import active_providers
-from ..layers.config import LORA_A, LORA_B
+from ..layers.base import LORA_A, LORA_B
 from ..quant.qwix_rules import recipe_of
 from ..quant.recipes import Quant
 from .errors import NotYetError, UnsupportedError

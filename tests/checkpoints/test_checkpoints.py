@@ -109,7 +109,7 @@ def test_each_device_reads_only_its_slice(tmp_path, family, monkeypatch):
     class Counting:
         def __init__(self, model, name):
             self.view = tensor(model, name)
-            self.get_shape, self.get_dtype = self.view.get_shape, self.view.get_dtype
+            self.shape, self.dtype = self.view.shape, self.view.dtype
 
         def __getitem__(self, index):
             reads.append((block := self.view[index]).size)

@@ -16,7 +16,15 @@ from stored import assert_same_bits, tensors_in
 
 import shardmap
 from shardmap import MoeSpecs
-from shardmap.checkpoints import CheckpointError, HfCheckpoint, PeftAdapter, save_peft, to_peft
+from shardmap.checkpoints import (
+    CheckpointError,
+    HfCheckpoint,
+    PeftAdapter,
+    save_hf,
+    save_peft,
+    to_hf,
+    to_peft,
+)
 
 QWEN = Path(__file__).parents[1] / "data" / "peft-qwen3_moe"
 MOE, QUERY = "model.layers.0.mlp", "model.layers.0.self_attn.q_proj"
@@ -121,6 +129,23 @@ def test_only_some_experts_may_be_adapted(tmp_path, base):
     want[2] = 3 * (b @ a).T
     got = deltas_in(changed(tmp_path, {"target_parameters": None}, tensors), base)
     assert_close(got, {"wo": want}, "float32")
+
+
+def test_fused_changes_nothing_for_ungated_experts(tmp_path):
+    """As for the base model's weights, and for the layer."""
+    tree = {"gate": {"kernel": normal((D, E)), "bias": normal((E,))}}
+    tree |= {"wi": normal((E, D, F)), "wo": normal((E, F, D))}
+    tree["shared_experts"] = {"wi": {"kernel": normal((D, F))}, "wo": {"kernel": normal((F, D))}}
+    config = {"model_type": "nemotron_h", "num_experts_per_tok": 2, "norm_topk_prob": True}
+    config |= dict.fromkeys(("n_group", "topk_group", "routed_scaling_factor"), 1)
+    save_hf(tmp_path / "base", to_hf(tree, MOE, "nemotron_h"), config)
+    up = {"kernel_lora_a": normal((D, 2)), "kernel_lora_b": normal((2, F))}
+    save_peft(tmp_path / "up", to_peft(up, f"{MOE}.shared_experts.up_proj"), lora_alpha=2)
+
+    base = HfCheckpoint(tmp_path / "base")
+    adapter = PeftAdapter(tmp_path / "up", base=base, mesh=make_mesh(e=2))
+    found = adapter.moe(MOE, MoeSpecs.from_axes(expert="e"), fused=True)
+    assert_same_bits(found, {"shared_experts": {"wi": up}})
 
 
 def test_a_stack_whose_a_is_on_the_outputs(tmp_path, base):

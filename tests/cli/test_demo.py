@@ -18,8 +18,8 @@ from pretend import Accelerator
 from scipy import special
 
 from shardmap.auto import trial
+from shardmap.checkpoints import HfCheckpoint
 from shardmap.checkpoints.activations import activation_of
-from shardmap.checkpoints.hub import Model
 from shardmap.cli import demo, demo_report, moe_demo
 from shardmap.cli.commands import main
 from shardmap.tuning import float64
@@ -169,7 +169,7 @@ def test_activation_of_a_config(config, want):
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_config_saved_on_windows(tmp_path, encoding):
     (write_model(tmp_path) / "config.json").write_text('{\r\n"hidden_act": "relu"}\r\n', encoding)
-    assert Model(tmp_path).activation == "relu"
+    assert HfCheckpoint(tmp_path).activation == "relu"
 
 
 def test_the_demos_float64_experts_agree_with_the_tests():
