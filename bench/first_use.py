@@ -14,7 +14,6 @@ import jax
 import jax.numpy as jnp
 from absl import flags
 
-import shardmap
 from shardmap.auto import first_use, operands, trial
 from shardmap.cli.startup import run_with_flags
 from shardmap.kernels import tuning_file
@@ -23,7 +22,6 @@ from shardmap.kernels.hardware import CHIPS, Device
 from shardmap.kernels.problem import Problem, bytes_of
 from shardmap.tables import format_bytes, format_table
 from shardmap.tuning import expert_workloads, offline
-from shardmap.tuning.workloads import Shape
 
 _SHAPE = flags.DEFINE_string("shape", "llama3-8b", "A name, TxDxF or TxDxFxExK.")
 _OFFLINE = flags.DEFINE_bool("offline", False, "Models an H100. Needs the cuda extra.")
@@ -82,7 +80,7 @@ def offline_cost(problem: Problem) -> Cost:
     return Cost(len(compiled), compile_seconds, runs, round(runs * each_run, 2), held + temporaries)
 
 
-def _model(shape: expert_workloads.ExpertShape | Shape) -> None:
+def _model(shape: expert_workloads.AnyShape) -> None:
     matmuls = [work.problem(jnp.bfloat16) for work in expert_workloads.operations(shape)[1:]]
     costs = [offline_cost(problem) for problem in matmuls]
     rows = [
@@ -97,9 +95,9 @@ def _model(shape: expert_workloads.ExpertShape | Shape) -> None:
     )
 
 
-def _measure(shape: expert_workloads.ExpertShape | Shape) -> None:
+def _measure(shape: expert_workloads.AnyShape) -> None:
     step = expert_workloads.training_step(shape, "fused")
-    layer = shardmap.moe if isinstance(shape, expert_workloads.ExpertShape) else shardmap.mlp
+    layer = expert_workloads.layer_for(shape)
     inputs = step.abstract_inputs(jnp.bfloat16)
     with tempfile.TemporaryDirectory() as folder:
         os.environ[tuning_file.VARIABLE] = str(Path(folder) / "tuning.json")

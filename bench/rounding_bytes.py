@@ -10,12 +10,11 @@ from jax.stages import Lowered
 
 import shardmap
 from shardmap.kernels.problem import bytes_of
-from shardmap.tuning.expert_workloads import ExpertShape, training_step
-from shardmap.tuning.workloads import Shape
+from shardmap.tuning.expert_workloads import AnyShape, layer_for, training_step
 
 
 def step(
-    shape: Shape | ExpertShape,
+    shape: AnyShape,
     quant: str | None,
     form: str = "pair",
     in_block: bool = False,
@@ -37,11 +36,7 @@ def step(
 
 
 def decoding(
-    shape: Shape | ExpertShape,
-    stored: str,
-    quant: str | None,
-    form: str = "pair",
-    chip: str = "h100",
+    shape: AnyShape, stored: str, quant: str | None, form: str = "pair", chip: str = "h100"
 ) -> tuple[Lowered, int]:
     """A forward pass on weights that are stored by a recipe, and the bytes of those."""
     layer, (x, *weights_and_rest, _) = _layer(shape, form, quant, chip)
@@ -53,12 +48,10 @@ def decoding(
 
 
 def _layer(
-    shape: Shape | ExpertShape, form: str, quant: str | None, chip: str
+    shape: AnyShape, form: str, quant: str | None, chip: str
 ) -> tuple[Callable[..., Array], Sequence[Array]]:
     """And the types of its arguments, then of its cotangent."""
     mesh = shardmap.offline_mesh({"chip": 1}, chip)
-    types = training_step(shape, form).abstract_inputs(
-        jnp.bfloat16, jax.NamedSharding(mesh, jax.P())
-    )
-    layer = shardmap.mlp if isinstance(shape, Shape) else shardmap.moe
-    return functools.partial(layer, mesh=mesh, quant=quant), types  # type: ignore[return-value]
+    sharding = jax.NamedSharding(mesh, jax.P())
+    types = training_step(shape, form).abstract_inputs(jnp.bfloat16, sharding)
+    return functools.partial(layer_for(shape), mesh=mesh, quant=quant), types  # type: ignore[return-value]

@@ -1,7 +1,5 @@
 """Compares results tile by tile. One norm over a large array would pass a dead tile."""
 
-import functools
-
 import jax
 import jax.numpy as jnp
 from jax import Array
@@ -78,11 +76,9 @@ def spoil(results: object) -> None:
     jax.block_until_ready(_spoiled(results))
 
 
-@functools.partial(jax.jit, donate_argnums=0)
-def _spoiled[T](results: T) -> T:
-    return spoiled(results)
-
-
 def spoiled[T](results: T) -> T:
     """NaN for each float, and for each integer one that is far from it."""
     return jax.tree.map(lambda x: ~x if x.dtype == jnp.int8 else x * jnp.nan, results)
+
+
+_spoiled = jax.jit(spoiled, donate_argnums=0)

@@ -16,15 +16,8 @@ from ..kernels.activations import NAMED, Elementwise
 from ..kernels.problem import MatmulSpec, Problem
 from ..version import __version__
 
-_COMPILERS = (
-    "jax",
-    "jaxlib",
-    "jax-cuda12-plugin",
-    "jax-cuda13-plugin",
-    "libtpu",
-    "triton",
-    "jax-triton",
-)
+_PLUGINS = ("jax-cuda12-plugin", "jax-cuda13-plugin", "libtpu")
+_COMPILERS = ("jax", "jaxlib", *_PLUGINS, "triton", "jax-triton")
 
 
 def digest(*parts: object) -> str:

@@ -31,10 +31,7 @@ def draw(problem: Problem, groups: Groups | None = None, stored: Problem | None 
     """
     rng = np.random.default_rng(0)
     pool = rng.standard_normal(POOL, np.float32)
-    drawn: Problem = from_pool(
-        problem, stored or problem, pool, groups or _random_groups(problem, rng)
-    )
-    return drawn
+    return from_pool(problem, stored or problem, pool, groups or _random_groups(problem, rng))
 
 
 def _random_groups(problem: Problem, rng: np.random.Generator) -> Groups | None:

@@ -141,8 +141,7 @@ def candidate(
 
 def _is_k_major(dispatcher: Dispatcher, problem: Problem) -> bool:
     """On a GPU, the passes write 8-bit operands with K last."""
-    on_tpu = dispatcher.device and dispatcher.device.platform == "tpu"
-    return problem.is_scaled and not (problem.widens or on_tpu)
+    return problem.is_scaled and not (problem.widens or dispatcher.for_tpu)
 
 
 def as_stored(dispatcher: Dispatcher, problem: Problem) -> Problem:

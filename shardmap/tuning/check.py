@@ -11,8 +11,6 @@ from ..auto import trial
 from ..auto.accuracy import TOLERANCE, spoil, tile_tolerance, toward, worst_error
 from ..auto.clocks import Clock, device_clock
 from ..auto.timing import Result, benchmark, first_line
-from ..expert_mlp import moe
-from ..fused_mlp import mlp
 from ..kernels.backend import Backend
 from ..kernels.dispatch import KERNELS, XLA, Choice, Dispatcher, backend_type, describe
 from ..kernels.hardware import Device
@@ -20,9 +18,9 @@ from ..kernels.problem import Operand
 from ..kernels.tiles import Tiles
 from ..progress import progress
 from ..tables import format_table, printable
-from .expert_workloads import ExpertShape, operations, training_step
+from .expert_workloads import AnyShape, layer_for, operations, training_step
 from .float64 import Matrix
-from .workloads import Matmul, Shape, precision_for
+from .workloads import Matmul, precision_for
 
 _SHORT_LIST = ("gate_up_train", "gate_up_grad", "matmul_y")
 _SECONDS_EACH = 0.2
@@ -38,16 +36,14 @@ class Row(NamedTuple):
     baseline: Result | None
 
     def cells(self) -> list[str]:
-        result, baseline = self.result, self.baseline
+        result, baseline = self.result, self.baseline or Result()
         verdict = "WRONG" if result.is_wrong else "FAILED"
         return [
             *self[:3],
             verdict if result.failure else "right",
             "" if result.error is None else f"{result.error:.1e}",
             f"{result.median * 1e3:.3f}" if result.samples else "",
-            f"{baseline.median / result.median:.2f}"
-            if result.samples and baseline and baseline.samples
-            else "",
+            f"{baseline.median / result.median:.2f}" if result.samples and baseline.samples else "",
         ]
 
 
@@ -55,17 +51,14 @@ def against_float64(
     workload: Matmul, inputs: Sequence[object], dtype: jnp.dtype
 ) -> Callable[..., Result]:
     """A test of a backend and its tiles, run as `mlp` would, on rows that cross every tile."""
-    rows = slice(
-        None, None, _ROW_STRIDE if workload.problem(dtype).sizes.m > _ALL_ROWS_UP_TO else 1
-    )
+    stride = _ROW_STRIDE if workload.problem(dtype).sizes.m > _ALL_ROWS_UP_TO else 1
+    rows = slice(None, None, stride)
     want = functools.cache(lambda: workload.exact(*jax.device_get(inputs), rows))
 
     def sample(x: jax.Array | Operand, exact: Matrix) -> jax.Array:
-        return (
-            toward(x, jnp.asarray(exact, jnp.float32), 0.5, rows)
-            if isinstance(x, Operand)
-            else x[rows]
-        )
+        if isinstance(x, Operand):
+            return toward(x, jnp.asarray(exact, jnp.float32), 0.5, rows)
+        return x[rows]
 
     def test(backend: Backend[Any], tiles: Tiles | None = None) -> Result:
         try:
@@ -83,7 +76,7 @@ def against_float64(
 
 
 def run(
-    workloads: Sequence[tuple[Shape | ExpertShape, str]],
+    workloads: Sequence[tuple[AnyShape, str]],
     dtype: jnp.dtype,
     names: Sequence[str] | None,
     every_matmul: bool,
@@ -149,10 +142,10 @@ def _kernels(
 
 
 def _whole_step(
-    shape: Shape | ExpertShape, form: str, dtype: jnp.dtype, quant: str | None, clock: Clock
+    shape: AnyShape, form: str, dtype: jnp.dtype, quant: str | None, clock: Clock
 ) -> Row:
     """On `auto`, beside plain JAX."""
-    step, layer = training_step(shape, form), mlp if isinstance(shape, Shape) else moe
+    step, layer = training_step(shape, form), layer_for(shape)
     ours = functools.partial(step.run, functools.partial(layer, quant=quant))
     programs = {"plain": jax.jit(step.plain), "auto": jax.jit(ours)}
     with progress(step.name):

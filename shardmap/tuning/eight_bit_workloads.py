@@ -85,9 +85,9 @@ def in_eight_bits(work: Matmul, recipe: str, dtype: DTypeLike, platform: str) ->
     )
     # A benchmark's groups leave no row unused.
     problem = dataclasses.replace(eight_bit.problem(dtype), groups=None)
-    return (
-        _with_a_scale_for_each_group(eight_bit, problem) if problem.scales_by_group else eight_bit
-    )
+    if problem.scales_by_group:
+        return _with_a_scale_for_each_group(eight_bit, problem)
+    return eight_bit
 
 
 def _with_a_scale_for_each_group(work: Matmul, problem: Problem) -> Matmul:

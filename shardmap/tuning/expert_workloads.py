@@ -13,6 +13,8 @@ from jax import Array
 from jax.typing import DTypeLike
 from numpy.typing import NDArray
 
+from ..expert_mlp import moe
+from ..fused_mlp import mlp
 from ..kernels.groups import Groups, block_rows
 from ..kernels.problem import Problem, Results
 from . import float64, workloads
@@ -42,6 +44,8 @@ class ExpertShape(NamedTuple):
         return np.bincount(self.ids.ravel(), minlength=self.e).astype(np.int32)
 
 
+type AnyShape = Shape | ExpertShape
+
 _EVEN = {
     "qwen3-30b-a3b": ExpertShape(8192, 2048, 768, 128, 8),
     "mixtral-8x7b": ExpertShape(8192, 4096, 14336, 8, 2),
@@ -51,7 +55,7 @@ _EVEN = {
 SHAPES = _EVEN | {f"{name}-skewed": shape._replace(skewed=True) for name, shape in _EVEN.items()}
 
 
-def parse_shape(text: str) -> Shape | ExpertShape:
+def parse_shape(text: str) -> AnyShape:
     """A dense shape, or one of experts."""
     if text in SHAPES:
         return SHAPES[text]
@@ -67,7 +71,7 @@ def parse_shape(text: str) -> Shape | ExpertShape:
 
 
 def operations(
-    shape: Shape | ExpertShape,
+    shape: AnyShape,
     form: str = "fused",
     platform: str = "gpu",
     quant: str | None = None,
@@ -114,9 +118,9 @@ def _in_groups(dense: Matmul, groups: Groups, flops: int) -> Matmul:
         if by_rows:
             own = [slice(-span.start % rows.step, None, rows.step) for span in spans]
             each = [dense.exact(*of_group(number, arrays), at) for number, at in enumerate(own)]
-        else:
-            each = [dense.exact(*of_group(number, arrays)) for number in range(len(spans))[rows]]
-        return jax.tree.map(lambda *xs: (np.concatenate if by_rows else np.stack)(xs), *each)
+            return jax.tree.map(lambda *xs: np.concatenate(xs), *each)
+        each = [dense.exact(*of_group(number, arrays)) for number in range(len(spans))[rows]]
+        return jax.tree.map(lambda *xs: np.stack(xs), *each)
 
     def describe(a: Array, b: Wi, *rest: object) -> Problem:
         *aux, groups = rest
@@ -154,7 +158,7 @@ def group_by_group(sizes: NDArray[np.int32], x: Array, w: Array, *_: Array) -> A
 
 
 def expert_step(
-    moe: Callable[..., Array],
+    layer: Callable[..., Array],
     x: Array,
     wi: Wi,
     wo: Array,
@@ -163,12 +167,16 @@ def expert_step(
     target: Array,
 ) -> tuple[Array, ...]:
     """The output, and the gradients of a squared error."""
-    y, pull_back = jax.vjp(lambda *a: moe(*a[:3], ids, a[3]), x, wi, wo, weights)
+    y, pull_back = jax.vjp(lambda *a: layer(*a[:3], ids, a[3]), x, wi, wo, weights)
     return y, *pull_back(y - target)
 
 
-def training_step(shape: Shape | ExpertShape, form: str) -> WholeMlp:
-    """Forward and backward. Its `run` takes a function such as `mlp`, or for experts `moe`."""
+def layer_for(shape: AnyShape) -> Callable[..., Array]:
+    return mlp if isinstance(shape, Shape) else moe
+
+
+def training_step(shape: AnyShape, form: str) -> WholeMlp:
+    """Forward and backward. Its `run` takes a function such as that from `layer_for`."""
     step = workloads.whole_mlps(Shape(*shape[:3]), form)[1]
     if isinstance(shape, Shape):
         return step

@@ -31,12 +31,9 @@ def mlp_and_gradients(activation: str, *arrays: ArrayLike) -> tuple[Matrix, ...]
     """`(x, wi, wo, target)` to `(y, dx, dwi, dwo)`, for the loss `sum((y - target)**2) / 2`."""
     x, wi, wo, target = map(_wide, arrays)
     shape, x = x.shape, x.reshape(-1, x.shape[-1])
-    (hidden,), preact = gate_up(x, [wi], activation=activation).values()
-    y = hidden @ wo
-    dy = y - target.reshape(y.shape)
-    (dpreact,) = gate_up_grad(dy, wo, preact, activation=activation)["dpreact"]
-    dx, dwi = np.tensordot(dpreact, wi, ((1, 2), (1, 2))), np.tensordot(x, dpreact, (0, 0))
-    return y.reshape(shape), dx.reshape(shape), dwi, hidden.T @ dy
+    y, pull_back = _mlp(activation, x, wi, wo)
+    dx, dwi, dwo = pull_back(y - target.reshape(y.shape))
+    return y.reshape(shape), dx.reshape(shape), dwi, dwo
 
 
 def moe_and_gradients(activation: str, k: int, *arrays: ArrayLike) -> tuple[Matrix, ...]:
@@ -51,23 +48,32 @@ def moe_and_gradients(activation: str, k: int, *arrays: ArrayLike) -> tuple[Matr
     weights = np.exp(logits - logits.max(1, keepdims=True)) * chosen
     weights /= weights.sum(1, keepdims=True)
     y, dx, dwi, dwo, dweights = (np.zeros(a.shape) for a in (x, x, wi, wo, weights))
-    saved = [
-        gate_up(x[rows], [w], activation=activation).values()
-        for rows, w in zip(chosen.T, wi, strict=True)
+    experts = [
+        (e, rows, *_mlp(activation, x[rows], wi[e], wo[e])) for e, rows in enumerate(chosen.T)
     ]
-    for e, (rows, ((hidden,), _)) in enumerate(zip(chosen.T, saved, strict=True)):
-        y[rows] += weights[rows, e, None] * (hidden @ wo[e])
+    for e, rows, out, _ in experts:
+        y[rows] += weights[rows, e, None] * out
     dy = y - target.reshape(y.shape)
-    for e, (rows, ((hidden,), preact)) in enumerate(zip(chosen.T, saved, strict=True)):
-        dweights[rows, e], dout = (
-            (dy[rows] * (hidden @ wo[e])).sum(1),
-            dy[rows] * weights[rows, e, None],
-        )
-        (dpreact,) = gate_up_grad(dout, wo[e], preact, activation=activation)["dpreact"]
-        dx[rows] += np.tensordot(dpreact, wi[e], ((1, 2), (1, 2)))
-        dwi[e], dwo[e] = np.tensordot(x[rows], dpreact, (0, 0)), hidden.T @ dout
+    for e, rows, out, pull_back in experts:
+        dweights[rows, e] = (dy[rows] * out).sum(1)
+        own_dx, dwi[e], dwo[e] = pull_back(dy[rows] * weights[rows, e, None])
+        dx[rows] += own_dx
     dlogits = weights * (dweights - (weights * dweights).sum(1, keepdims=True))
     return y.reshape(shape), (dx + dlogits @ router.T).reshape(shape), dwi, dwo, x.T @ dlogits
+
+
+def _mlp(
+    activation: str, x: Matrix, wi: Matrix, wo: Matrix
+) -> tuple[Matrix, Callable[[Matrix], tuple[Matrix, ...]]]:
+    """`y`, and the function from its gradient to `(dx, dwi, dwo)`."""
+    (hidden,), preact = gate_up(x, [wi], activation=activation).values()
+
+    def pull_back(dy: Matrix) -> tuple[Matrix, ...]:
+        (dpreact,) = gate_up_grad(dy, wo, preact, activation=activation)["dpreact"]
+        dx = np.tensordot(dpreact, wi, ((1, 2), (1, 2)))
+        return dx, np.tensordot(x, dpreact, (0, 0)), hidden.T @ dy
+
+    return hidden @ wo, pull_back
 
 
 def gate_up(

@@ -13,14 +13,14 @@ from ..kernels.dispatch import XLA, Dispatcher
 from ..kernels.hardware import Device
 from ..progress import progress
 from .check import against_float64
-from .expert_workloads import ExpertShape, operations
-from .workloads import Matmul, Shape
+from .expert_workloads import AnyShape, operations
+from .workloads import Matmul
 
 _SECONDS_EACH = 0.15
 
 
 def run(
-    workloads: Sequence[tuple[Shape | ExpertShape, str]],
+    workloads: Sequence[tuple[AnyShape, str]],
     dtype: jnp.dtype,
     file: Path,
     seconds: float | None = None,

@@ -202,6 +202,7 @@ def operations(shape: Shape, form: str = "fused") -> list[Matmul]:
     silu, flops = Activation.parse("silu", gated=form != "ungated"), 2 * math.prod(shape)
     first = [Normal((t, d)), _parts(form, d, f, d**-0.5)]
     columns, paired = (2, f) if form == "fused" else (f,), form == "pair"
+    dpreact, wi = (t, *columns), (d, *columns)
     return [
         Matmul(
             "gate_up",
@@ -228,15 +229,8 @@ def operations(shape: Shape, form: str = "fused") -> list[Matmul]:
             lambda dy, wo, preact: epilogues.gate_up_grad(dy, wo, preact, silu),
             float64.gate_up_grad,
         ),
-        _matmul(
-            "matmul_dx",
-            (t, *columns),
-            (d, *columns),
-            transpose_b=True,
-            contract=len(columns),
-            paired=paired,
-        ),
-        _matmul("matmul_dwi", (t, d), (t, *columns), transpose_a=True, paired=paired),
+        _matmul("matmul_dx", dpreact, wi, transpose_b=True, contract=len(columns), paired=paired),
+        _matmul("matmul_dwi", (t, d), dpreact, transpose_a=True, paired=paired),
         _matmul("matmul_dwo", (t, f), (t, d), transpose_a=True),
     ]
 
