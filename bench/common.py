@@ -1,10 +1,13 @@
 """What the benchmark commands share."""
 
-from collections.abc import Sequence
+import contextlib
+import importlib.util
+from collections.abc import Iterator, Sequence
 
 import jax
 
 from shardmap.kernels.hardware import Chip, chip_of
+from shardmap.kernels.problem import UnsupportedError
 
 
 def only_known(flag: str, given: Sequence[str], known: Sequence[str]) -> list[str]:
@@ -13,6 +16,17 @@ def only_known(flag: str, given: Sequence[str], known: Sequence[str]) -> list[st
         if name not in known:
             raise ValueError(f"--{flag} has {name!r}, which is unknown. Use {', '.join(known)}.")
     return list(given or known)
+
+
+@contextlib.contextmanager
+def importing(peer: str) -> Iterator[None]:
+    """Raises `UnsupportedError` if that package is not installed, or if the block fails."""
+    if not importlib.util.find_spec(peer):
+        raise UnsupportedError("it is not installed.")
+    try:
+        yield
+    except Exception as error:  # A peer built for another JAX fails in any way it likes.
+        raise UnsupportedError(f"it does not import: {error!r}") from error
 
 
 def flags_for(chip: Chip) -> dict[str, str | bool]:

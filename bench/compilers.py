@@ -151,11 +151,8 @@ def jax_hopper_matmul(m: int, k: int, n: int) -> Compiled:
         jax.ShapeDtypeStruct(shape, jnp.bfloat16, sharding=_on_one("h100"))
         for shape in [(m, k), (k, n)]
     )
-    return mosaic_gpu(
-        lambda a, b: theirs.matmul(a, b, None, config),
-        (a, b),
-        GpuTiles(m=128, n=256, k=64, stages=4, band=1),
-    )
+    tiles = GpuTiles(m=128, n=256, k=64, stages=4, band=1)
+    return mosaic_gpu(lambda a, b: theirs.matmul(a, b, None, config), (a, b), tiles)
 
 
 def _tpu(function: Callable[..., object], inputs: Sequence[object], tiles: Tiles) -> Compiled:
@@ -170,14 +167,13 @@ def _tpu(function: Callable[..., object], inputs: Sequence[object], tiles: Tiles
     # The compiled kernel is opaque, so its MXU operations are counted in Mosaic's input.
     body = re.search(r'"body":\s*"([^"]+)"', call)
     assert body
+    uses_mxu = b"tpu.matmul" in base64.b64decode(body[1])
     return Compiled(
         tiles=tiles,
         memory=int(used[1]),
         memory_limit=tpu_tiles.vmem_limit(Device("tpu", kind)),
         instruction="tpu.matmul",
-        instructions=str(traced.jaxpr).count("dot_general[")
-        if b"tpu.matmul" in base64.b64decode(body[1])
-        else 0,
+        instructions=str(traced.jaxpr).count("dot_general[") if uses_mxu else 0,
     )
 
 
@@ -189,6 +185,5 @@ def missing(target: str) -> str | None:
         "pallas_tpu": ("libtpu", "tpu"),
     }
     module, extra = modules[TARGETS[target][0]]
-    return (
-        None if importlib.util.find_spec(module) else f"shardmap's {extra} extra is not installed."
-    )
+    is_there = importlib.util.find_spec(module)
+    return None if is_there else f"shardmap's {extra} extra is not installed."

@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import functools
-import importlib.util
 from collections.abc import Callable
 
 import jax
@@ -20,6 +19,8 @@ from shardmap.kernels.xla import XlaBackend
 from shardmap.quant.recipes import RECIPES
 from shardmap.tuning.expert_workloads import operations
 from shardmap.tuning.workloads import SHAPES, Matmul, Mlp, WholeMlp, plain_mlp, precision_for
+
+from .common import importing
 
 BASELINE = "plain_jax"
 NAMES = (BASELINE, *dispatch.NAMES, "tokamax", "transformer_engine", "qwix")
@@ -62,12 +63,8 @@ def load(name: str, device: Device, dtype: jnp.dtype, quant: str | None = None) 
     load_peer, recipes = _PEERS[name]
     if quant not in recipes:
         raise UnsupportedError(f"it has no {quant or dtype.name} here.")
-    if not importlib.util.find_spec(name):
-        raise UnsupportedError("it is not installed.")
-    try:
+    with importing(name):
         gate_up, matmul = load_peer(quant)
-    except Exception as error:  # A peer built for another JAX fails in any way it likes.
-        raise UnsupportedError(f"it does not import: {error!r}") from error
     own: dict[str, Callable[..., Results]] = {
         "gate_up": lambda x, wi: {"hidden": (gate_up(x, *wi),)}
     }

@@ -1,9 +1,7 @@
 """Times an MLP in each 8-bit recipe, beside bf16 and plain JAX's fp8, training and decoding."""
 
 import functools
-import time
 from collections.abc import Callable, Mapping, Sequence
-from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -15,7 +13,6 @@ from shardmap.auto.accuracy import tile_tolerance
 from shardmap.auto.clocks import device_clock
 from shardmap.auto.timing import benchmark
 from shardmap.cli.startup import run_with_flags
-from shardmap.kernels.capabilities import WITH_TMEM
 from shardmap.kernels.hardware import Device
 from shardmap.progress import progress
 from shardmap.quant.recipes import RECIPES
@@ -51,22 +48,20 @@ def _decoding(_: WholeMlp, inputs: Sequence[Array], mlps: Mapping[str, Mlp]) -> 
     def program(name: str, x: Array, each: Mapping[str, Sequence[Array]]) -> Array:
         return mlps[name](x, *each[name])
 
-    return {name: functools.partial(program, name) for name in mlps}, (
-        x,
-        stored | {BASELINE: weights},
-    )
+    programs = {name: functools.partial(program, name) for name in mlps}
+    return programs, (x, stored | {BASELINE: weights})
 
 
 def main() -> bool:
-    device, clock, began = Device.default(), device_clock(), time.monotonic()
+    device, clock = Device.default(), device_clock()
     usual = [name for name, each in RECIPES.items() if not device.lacks(each.weight_qtype or "")]
-    if device.sm not in WITH_TMEM:  # Elsewhere XLA only emulates it.
+    if not device.has_tmem:  # Elsewhere XLA only emulates it.
         usual = [name for name in usual if not RECIPES[name].microscaled]
     recipes = common.only_known("quant", _QUANT.value or usual, list(RECIPES))
     mlps: dict[str, Mlp] = {BASELINE: shardmap.mlp}
     mlps |= {} if device.lacks(jnp.float8_e4m3fn) else {PLAIN_FP8: plain_fp8.mlp}
     mlps |= {name: functools.partial(shardmap.mlp, quant=name) for name in recipes}
-    path, document = results.start(Path(_OUT.value), "eight_bits", "bfloat16", 1, clock.name)
+    run = results.Run(_OUT.value, "eight_bits", "bfloat16", clock.name)
     if device.platform == "cpu":
         print("This is a CPU, which emulates 8 bits. Its times say nothing of an accelerator's.")
     for name in _SHAPES.value or ["tiny" if device.platform == "cpu" else "llama3-8b"]:
@@ -74,8 +69,7 @@ def main() -> bool:
         few = whole_mlps(shape._replace(t=_DECODED.value), "pair")[0]
         rows = ("mlp_train", whole_mlps(shape, "pair")[1], _training), ("decode", few, _decoding)
         for label, work, prepare in rows:
-            if _DEADLINE.value is not None and time.monotonic() - began > _DEADLINE.value:
-                document["skipped"][f"{name} {label}"] = "--deadline passed"
+            if run.is_too_late(f"{name} {label}", _DEADLINE.value):
                 continue
             with progress(f"{name} {label}"):
                 inputs = work.random_inputs(jnp.bfloat16)
@@ -83,11 +77,8 @@ def main() -> bool:
                 programs = {each: jax.jit(function) for each, function in functions.items()}
                 want, limit = work.reference(inputs), tile_tolerance(jnp.bfloat16, "fp8")
                 timed = benchmark(programs, arguments, want, limit, _SECONDS.value, clock)
-            results.add(document, name, label, work.flops, timed, BASELINE)
-            results.save(path, document)
-    results.save(path, document)
-    results.report(path, document)
-    return not any(row["failure"] for row in document["rows"] if row["contender"] != PLAIN_FP8)
+            run.add(name, label, work.flops, timed, BASELINE)
+    return run.finish(mlps.keys() - {PLAIN_FP8})
 
 
 if __name__ == "__main__":

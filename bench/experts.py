@@ -1,9 +1,7 @@
 """Times a grouped matmul and a layer of experts, on one device and on all, beside the peers."""
 
 import functools
-import time
 from collections.abc import Callable, Sequence
-from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -40,12 +38,12 @@ _OUT = flags.DEFINE_string("out", "bench-results", "The folder for the JSON and 
 
 _DTYPE = jnp.dtype(jnp.bfloat16)
 type Peers = dict[str, ragged_peers.RaggedDot]
-type Row = tuple[
-    int, dict[str, Callable[..., object]], Sequence[object], object
-]  # Flops, programs, inputs, results.
+type Ours = dict[str, dispatch.Dispatcher]
+type Programs = dict[str, Callable[..., object]]
+type Row = tuple[int, Programs, Sequence[object], object]  # Flops, programs, inputs, results.
 
 
-def _matmul(shape: ExpertShape, ours: dict[str, dispatch.Dispatcher], peers: Peers) -> Row:
+def _matmul(shape: ExpertShape, ours: Ours, peers: Peers) -> Row:
     """The down projection. Our backends have its rows padded already, as they are inside `moe`."""
     work = expert_workloads.operations(shape, platform=Device.default().platform)[1]
     padded, w, groups = own = work.random_inputs(_DTYPE)
@@ -55,7 +53,7 @@ def _matmul(shape: ExpertShape, ours: dict[str, dispatch.Dispatcher], peers: Pee
         with jax.default_matmul_precision("highest"):
             return jax.jit(function)(inputs[0].astype(jnp.float32), w.astype(jnp.float32))
 
-    programs: dict[str, Callable[..., object]] = {"dense": lambda x, w, *_: x @ w[0]}
+    programs: Programs = {"dense": lambda x, w, *_: x @ w[0]}
     for name, dot in ({"grouped_gemm": shardmap.grouped_gemm} | peers).items():
         programs[name] = lambda *inputs, dot=dot: dot(*inputs[:3])
     want = dict.fromkeys(programs, exact(functools.partial(group_by_group, shape.sizes)))
@@ -65,16 +63,14 @@ def _matmul(shape: ExpertShape, ours: dict[str, dispatch.Dispatcher], peers: Pee
     return work.flops, programs, inputs, ByProgram(want)
 
 
-def _layer(shape: ExpertShape, ours: dict[str, dispatch.Dispatcher], peers: Peers) -> Row:
+def _layer(shape: ExpertShape, ours: Ours, peers: Peers) -> Row:
     work = expert_workloads.training_step(shape, _WI.value)
     layers = {name: functools.partial(sorted_moe, dot) for name, dot in peers.items()}
     layers |= {
         name: functools.partial(shardmap.moe, backend=name, quant=_QUANT.value) for name in ours
     }
     inputs = work.random_inputs(_DTYPE)
-    programs: dict[str, Callable[..., object]] = {
-        n: functools.partial(work.run, layer) for n, layer in layers.items()
-    }
+    programs: Programs = {name: functools.partial(work.run, x) for name, x in layers.items()}
     return work.flops, programs, inputs, work.reference(inputs)
 
 
@@ -85,24 +81,21 @@ def _sharded_layer(shape: ExpertShape, _: object, peers: Peers) -> Row:
     layers = transports.of_peers(mesh, peers)
     layers |= transports.ours(mesh, _TRANSPORTS.value, fused=_WI.value == "fused")
     inputs = work.random_inputs(_DTYPE)
-    programs: dict[str, Callable[..., object]] = {
-        name: functools.partial(work.run, layer) for name, layer in layers.items()
-    }
+    programs: Programs = {name: functools.partial(work.run, x) for name, x in layers.items()}
     inputs, want = transports.placed((inputs, work.reference(inputs)), mesh)
     return work.flops // mesh.size, programs, inputs, want
 
 
 def main() -> bool:
-    device, began, clock = Device.default(), time.monotonic(), device_clock()
+    device, clock = Device.default(), device_clock()
     usual = [name for name in SHAPES if name.startswith("tiny") == (device.platform == "cpu")]
     shapes = {name: expert_workloads.parse_shape(name) for name in _SHAPES.value or usual}
     if dense := [name for name, shape in shapes.items() if not isinstance(shape, ExpertShape)]:
         raise ValueError(f"--shapes has {dense[0]}, which has no experts. Use TxDxFxExK.")
-    names = common.only_known(
-        "contenders", _CONTENDERS.value, [*dispatch.NAMES, *ragged_peers.NAMES]
-    )
+    known = [*dispatch.NAMES, *ragged_peers.NAMES]
+    names = common.only_known("contenders", _CONTENDERS.value, known)
     common.only_known("transports", _TRANSPORTS.value, transports.NAMES)
-    path, document = results.start(Path(_OUT.value), "experts", _DTYPE.name, 1, clock.name)
+    run = results.Run(_OUT.value, "experts", _DTYPE.name, clock.name)
     ours, peers = {}, {}
     probe = expert_workloads.operations(SHAPES["tiny-moe"], platform=device.platform)[0]
     for name in dict.fromkeys(["ragged_dot", *names]):
@@ -110,11 +103,11 @@ def main() -> bool:
             if name in ragged_peers.NAMES:
                 peers[name] = ragged_peers.load(name, device)
             else:
-                run = dispatcher_on(device, name)
-                run.choose(probe.problem(_DTYPE))
-                ours[name] = run
+                dispatcher = dispatcher_on(device, name)
+                dispatcher.choose(probe.problem(_DTYPE))
+                ours[name] = dispatcher
         except ValueError as error:
-            document["skipped"][name] = str(error).split(". ")[0]
+            run.skip(name, error)
 
     works: dict[str, Callable[..., Row]] = {"moe_train": _layer, "grouped_matmul": _matmul}
     works["moe_train_sharded"] = _sharded_layer
@@ -123,30 +116,17 @@ def main() -> bool:
     for name, shape in shapes.items():
         assert isinstance(shape, ExpertShape)
         for work, make in works.items():
-            if _DEADLINE.value is not None and time.monotonic() - began > _DEADLINE.value:
-                document["skipped"][f"{name} {work}"] = "--deadline passed"
+            if run.is_too_late(f"{name} {work}", _DEADLINE.value):
                 continue
             with progress(f"{name} {work}"):
                 flops, programs, inputs, want = make(shape, ours, peers)
                 jitted = {name: jax.jit(program) for name, program in programs.items()}
-                timed = benchmark(
-                    jitted,
-                    inputs,
-                    want,
-                    limit,
-                    _SECONDS.value,
-                    HOST if make is _sharded_layer else clock,
-                )
+                own_clock = HOST if make is _sharded_layer else clock
+                timed = benchmark(jitted, inputs, want, limit, _SECONDS.value, own_clock)
             ran = [peer for peer in peers if not timed[peer].failure]
             fastest = min(ran, key=lambda peer: timed[peer].median, default="ragged_dot")
-            results.add(
-                document, name, work, flops, timed, "dense" if "dense" in timed else fastest
-            )
-            results.save(path, document)
-    results.save(path, document)
-    results.report(path, document)
-    own = {*ours, *transports.NAMES}
-    return not any(row["failure"] for row in document["rows"] if row["contender"] in own)
+            run.add(name, work, flops, timed, "dense" if "dense" in timed else fastest)
+    return run.finish({*ours, *transports.NAMES})
 
 
 if __name__ == "__main__":

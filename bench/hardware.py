@@ -19,6 +19,7 @@ _SECONDS = flags.DEFINE_integer("seconds", 570, "The time for all stages.", lowe
 _PLATFORM = flags.DEFINE_enum("platform", "cuda", ["cuda", "tpu", "cpu"], "cpu is a rehearsal.")
 _STAGES = flags.DEFINE_list("stages", [], "Such as check,defaults. Default: all.")
 _TESTS = flags.DEFINE_string("tests", "", "Runs only the kernel tests that match this pytest -k.")
+_TEST_FILES = ("blackwell", "kernels", "grouped", "eight_bits")
 
 
 def main() -> bool:
@@ -42,15 +43,10 @@ def main() -> bool:
     timing = [f"--out={out}", *(["--seconds=0"] if platform == "cpu" else [])]
     sharded = ["--shape=64x32x64"] if platform == "cpu" else ["--seconds=1"]
     micro = ["bench.micro", *timing]
-    tests = [
-        "pytest",
-        "-v",
-        "-rfEs",
-        "--tb=short",
-        "-m",
-        "slow or not slow",  # Only the interpreters make them slow.
-        *(f"tests/kernels/test_{f}.py" for f in ("blackwell", "kernels", "grouped", "eight_bits")),
-    ]
+    files = [f"tests/kernels/test_{name}.py" for name in _TEST_FILES]
+    # Only the interpreters make them slow.
+    tests = ["pytest", "-v", "-rfEs", "--tb=short", "-m", "slow or not slow", *files]
+    tuned_rows = [f"--shapes={','.join(shapes)}", "--work=mlp_train", "--contenders=auto"]
     # Each stage's arguments, and its share of the time. What a stage does not use goes to the next.
     stages = {
         "check": (["shardmap", "check"], 0.14),
@@ -60,10 +56,7 @@ def main() -> bool:
         "eight_bits": (["bench.eight_bits", *timing, f"--shapes={shapes[0]}", *recipes], 0.16),
         "tests": ([*tests, "-k", _TESTS.value], 0.16),
         "tune": (["shardmap", "tune", *(f"--shape={shape}" for shape in shapes + experts)], 0.12),
-        "tuned": (
-            [*micro, f"--shapes={','.join(shapes)}", "--work=mlp_train", "--contenders=auto"],
-            0.06,
-        ),
+        "tuned": ([*micro, *tuned_rows], 0.06),
         "sharded": (["bench.sharded", *timing, *sharded], 0.04),
     }
     wanted = only_known("stages", _STAGES.value, list(stages))

@@ -1,9 +1,8 @@
 """Times each operation and the whole MLP on one device, beside plain JAX and the peers."""
 
 import itertools
-import time
 from collections.abc import Sequence
-from pathlib import Path
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -18,16 +17,9 @@ from shardmap.kernels.hardware import Device
 from shardmap.kernels.problem import UnsupportedError
 from shardmap.progress import progress
 from shardmap.quant.recipes import RECIPES
+from shardmap.tuning import workloads
 from shardmap.tuning.expert_workloads import operations
-from shardmap.tuning.workloads import (
-    FORMS,
-    SHAPES,
-    Matmul,
-    WholeMlp,
-    parse_shape,
-    precision_for,
-    whole_mlps,
-)
+from shardmap.tuning.workloads import FORMS, SHAPES, Matmul, WholeMlp, precision_for, whole_mlps
 
 from . import common, contenders, results
 
@@ -57,42 +49,47 @@ _TARGETS = [
 _INFERENCE = ("mlp", "gate_up", "matmul_y")
 
 
-def _workloads(
-    shapes: Sequence[str], recipes: Sequence[str | None], platform: str
-) -> list[tuple[str, str, Matmul | WholeMlp, str | None]]:
-    """Each with the name of its shape, the form of its wi, and its recipe."""
-    found: list[tuple[str, str, Matmul | WholeMlp, str | None]] = []
+class Row(NamedTuple):
+    """One comparison. `shape` is a name, and `form` that of wi."""
+
+    shape: str
+    form: str
+    quant: str | None
+    workload: Matmul | WholeMlp
+
+
+def _rows(shapes: Sequence[str], recipes: Sequence[str | None], platform: str) -> list[Row]:
+    rows: list[Row] = []
     forms = common.only_known("wi", _WI.value, FORMS)
     for whole, name, form, quant in itertools.product((True, False), shapes, forms, recipes):
-        shape = parse_shape(name)
-        own = (
-            whole_mlps(shape, form)
-            if whole
-            else operations(shape, form, platform, quant, _DTYPE.value)
-        )
-        found += [(name, form, workload, quant) for workload in own]
-    known = list(dict.fromkeys(workload.name for _, _, workload, _ in found))
+        shape = workloads.parse_shape(name)
+        if whole:
+            rows += [Row(name, form, quant, each) for each in whole_mlps(shape, form)]
+        else:
+            matmuls = operations(shape, form, platform, quant, _DTYPE.value)
+            rows += [Row(name, form, quant, each) for each in matmuls]
+    known = list(dict.fromkeys(row.workload.name for row in rows))
     wanted = common.only_known("work", _WORK.value, known)
-    found.sort(key=lambda row: [*_TARGETS, key := (row[0], row[2].name)].index(key))
+    rows.sort(key=lambda row: [*_TARGETS, key := (row.shape, row.workload.name)].index(key))
     return [
-        (name, form, workload, quant)
-        for name, form, workload, quant in found
-        if workload.name in wanted
-        and (_WORK.value or workload.name in _INFERENCE or not name.startswith("decode"))
+        row
+        for row in rows
+        if row.workload.name in wanted
+        and (_WORK.value or row.workload.name in _INFERENCE or not row.shape.startswith("decode"))
     ]
 
 
 def main() -> bool:
     device, dtype = Device.default(), jnp.dtype(_DTYPE.value)
-    on_cpu, began = device.platform == "cpu", time.monotonic()
+    on_cpu = device.platform == "cpu"
     recipes: Sequence[str | None] = (
         common.only_known("quant", _QUANT.value, list(RECIPES)) if _QUANT.value else [None]
     )
     shapes = _SHAPES.value or (["tiny"] if on_cpu else [s for s in SHAPES if s != "tiny"])
-    rows = _workloads(shapes, recipes, device.platform)
+    rows = _rows(shapes, recipes, device.platform)
     names = common.only_known("contenders", _CONTENDERS.value, contenders.NAMES)
     clock = device_clock() if _CLOCK.value == "device" else HOST
-    path, document = results.start(Path(_OUT.value), "micro", dtype.name, 1, clock.name)
+    run = results.Run(_OUT.value, "micro", dtype.name, clock.name)
     if on_cpu:
         print("This is a CPU, so only the XLA backend is timed. It says nothing of the kernels.")
     entered: dict[str | None, dict[str, contenders.Contender]] = {quant: {} for quant in recipes}
@@ -100,12 +97,10 @@ def main() -> bool:
         try:
             entered[quant][name] = contenders.load(name, device, dtype, quant)
         except UnsupportedError as error:
-            document["skipped"][f"{name} in {quant}" if quant else name] = str(error).split(". ")[0]
+            run.skip(f"{name} in {quant}" if quant else name, error)
 
-    for number, (shape, form, workload, quant) in enumerate(rows, start=1):
-        if _DEADLINE.value is not None and time.monotonic() - began > _DEADLINE.value:
-            document["skipped"][f"the last {len(rows) - number + 1} rows"] = "--deadline passed"
-            results.save(path, document)
+    for number, (shape, form, quant, workload) in enumerate(rows, start=1):
+        if run.is_too_late(f"the last {len(rows) - number + 1} rows", _DEADLINE.value):
             break
         programs = {n: p for n, c in entered[quant].items() if (p := c.program(workload, form))}
         work = "_".join(filter(None, (workload.name, form.removeprefix("fused"), quant)))
@@ -116,11 +111,8 @@ def main() -> bool:
             want = workload.reference(inputs)
             with jax.default_matmul_precision(precision_for(dtype)):
                 timed = benchmark(programs, inputs, want, limit, _SECONDS.value, clock)
-        results.add(document, shape, work, workload.flops, timed, contenders.BASELINE)
-        results.save(path, document)
-    results.report(path, document)
-    ours = (row for row in document["rows"] if row["contender"] in dispatch.NAMES)
-    return not any(row["failure"] for row in ours)
+        run.add(shape, work, workload.flops, timed, contenders.BASELINE)
+    return run.finish(dispatch.NAMES)
 
 
 if __name__ == "__main__":

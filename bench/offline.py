@@ -18,12 +18,10 @@ _SHAPES = flags.DEFINE_list("shapes", ["llama3-8b"], "Names, TxDxF or TxDxFxExK.
 _QUANT = flags.DEFINE_enum("quant", None, list(RECIPES), "Compiles the kernels of this recipe.")
 
 
-def _row(names: list[str], compiled: compilers.Compiled) -> list[str]:
-    tiles = describe(compiled.tiles)
+def _cells(compiled: compilers.Compiled) -> list[str]:
     gpu = compiled.gpu
     return [
-        *names,
-        tiles,
+        describe(compiled.tiles),
         f"{compiled.instructions} {compiled.instruction}",
         ", ".join(compiled.faults) or "ok",
         str(gpu.registers) if gpu else "",
@@ -44,39 +42,31 @@ def main() -> bool:
         notes.append(f"Skipped sm_100a: {why_not}")
     if _QUANT.value == "mxfp8" and targets != ["sm_100a"]:
         raise ValueError("--quant=mxfp8 has kernels only on Blackwell. Pass --targets=sm_100a.")
+    probe = operations(parse_shape("tiny"), quant=_QUANT.value)[0].problem("bfloat16")
     for target in targets:
-        probe = operations(parse_shape("tiny"), quant=_QUANT.value)[0].problem("bfloat16")
-        chip = CHIPS[compilers.TARGETS[target][1]]
+        backend, chip_name = compilers.TARGETS[target]
+        chip = CHIPS[chip_name]
         if why := compilers.missing(target) or lacks_type(chip.device, probe):
             if _TARGETS.value:
                 raise ValueError(f"--targets has {target}, but {why}")
             notes.append(f"Skipped {target}: {why}")
             continue
-        for name, (t, d, f, *experts) in shapes.items():
+        for name, shape in shapes.items():
+            t, d, f, *experts = shape
+            suits_theirs = not (experts or _QUANT.value or t % 128 or f % 64 or d % 256)
             with progress(f"{target} {name}"):
-                for workload in operations(
-                    shapes[name], platform=chip.platform, quant=_QUANT.value
-                ):
+                for workload in operations(shape, platform=chip.platform, quant=_QUANT.value):
                     compiled = compilers.compile_for(target, workload.problem("bfloat16"))
-                    rows.append(
-                        _row([target, compilers.TARGETS[target][0], name, workload.name], compiled)
-                    )
+                    rows.append([target, backend, name, workload.name, *_cells(compiled)])
                     clean &= not compiled.faults
-                if target == "sm_90a" and not (
-                    experts or _QUANT.value or t % 128 or f % 64 or d % 256
-                ):
-                    rows.append(
-                        _row(
-                            [target, "JAX's own", name, "matmul_y"],
-                            compilers.jax_hopper_matmul(t, f, d),
-                        )
-                    )
+                if target == "sm_90a" and suits_theirs:
+                    theirs = compilers.jax_hopper_matmul(t, f, d)
+                    rows.append([target, "JAX's own", name, "matmul_y", *_cells(theirs)])
     header = ["target", "backend", "shape", "work", "tiles", "tensor cores", "verdict"]
+    header += ["registers", "spills", "memory"]
     print(f"Compiled offline, in {_QUANT.value or 'bfloat16'}.")
     print("Memory is shared memory on a GPU and VMEM on a TPU.")
-    print(
-        format_table([[*header, "registers", "spills", "memory"], *rows], right=3), *notes, sep="\n"
-    )
+    print(format_table([header, *rows], right=3), *notes, sep="\n")
     return clean
 
 

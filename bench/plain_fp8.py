@@ -40,8 +40,7 @@ _trained.defvjp(_forward, _backward)
 def _matmul(x: Array, w: Array | Quantized) -> Array:
     if isinstance(w, Quantized):
         return _dot(_quantized(x), (w.qvalue, w.scale.reshape(())))
-    y: Array = _trained(x, w)
-    return y
+    return _trained(x, w)
 
 
 def mlp(x: Array, wi: Wi, wo: Array) -> Array:

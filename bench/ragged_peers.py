@@ -1,6 +1,5 @@
 """Other projects' grouped matmuls, each with the arguments of `jax.lax.ragged_dot`."""
 
-import importlib.util
 from collections.abc import Callable
 from typing import Any
 
@@ -9,6 +8,8 @@ from jax import Array
 
 from shardmap.kernels.hardware import Device
 from shardmap.kernels.problem import UnsupportedError
+
+from .common import importing
 
 type RaggedDot = Callable[[Array, Array, Array], Array]
 
@@ -27,12 +28,8 @@ def load(name: str, device: Device) -> RaggedDot:
         if device.sm != 90:
             raise UnsupportedError("they need a Hopper GPU or a TPU.")
         return _hopper()
-    if not importlib.util.find_spec(name):
-        raise UnsupportedError("it is not installed.")
-    try:
+    with importing(name):
         import tokamax
-    except Exception as error:  # A peer built for another JAX fails in any way it likes.
-        raise UnsupportedError(f"it does not import: {error!r}") from error
     return tokamax.ragged_dot
 
 

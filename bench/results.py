@@ -1,10 +1,12 @@
 """Benchmark results: their JSON file, their table and their plot."""
 
+import contextlib
 import datetime
 import importlib.metadata
 import importlib.util
 import json
-from collections.abc import Mapping
+import time
+from collections.abc import Container, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -20,30 +22,61 @@ FORMAT, VERSION = "shardmap-bench", 1
 type Document = dict[str, Any]
 
 
-def start(folder: Path, name: str, dtype: str, devices: int, clock: str) -> tuple[Path, Document]:
-    """A new file's path and its empty document. Earlier runs' files are never overwritten."""
-    device, now = jax.devices()[0], datetime.datetime.now(datetime.UTC)
-    versions = {"shardmap": shardmap.__version__, "jax": jax.__version__}
-    for package in ("triton", "jax-triton", "tokamax", "transformer-engine"):
-        if found := next(iter(importlib.metadata.distributions(name=package)), None):
-            versions[package] = found.version
-    document = {
-        "format": FORMAT,
-        "version": VERSION,
-        "benchmark": name,
-        "date": now.isoformat(timespec="seconds"),
-        "platform": device.platform,
-        "device_kind": device.device_kind,
-        "devices": devices,
-        "dtype": dtype,
-        "clock": clock,
-        "versions": versions,
-        "skipped": {},
-        "rows": [],
-    }
-    path = folder / f"{name}-{now:%Y%m%d-%H%M%S-%f}.json"
-    save(path, document)
-    return path, document
+class Run:
+    """One run of a benchmark. It has a file of its own, which is saved after every change."""
+
+    def __init__(
+        self, folder: str, name: str, dtype: str, clock: str, devices: int = 1, **more: object
+    ) -> None:
+        device, now = jax.devices()[0], datetime.datetime.now(datetime.UTC)
+        versions = {"shardmap": shardmap.__version__, "jax": jax.__version__}
+        for package in ("triton", "jax-triton", "tokamax", "transformer-engine"):
+            with contextlib.suppress(importlib.metadata.PackageNotFoundError):
+                versions[package] = importlib.metadata.version(package)
+        self.document: Document = {
+            "format": FORMAT,
+            "version": VERSION,
+            "benchmark": name,
+            "date": now.isoformat(timespec="seconds"),
+            "platform": device.platform,
+            "device_kind": device.device_kind,
+            "devices": devices,
+            "dtype": dtype,
+            "clock": clock,
+            "versions": versions,
+            "skipped": {},
+            "rows": [],
+            **more,
+        }
+        self._path = Path(folder) / f"{name}-{now:%Y%m%d-%H%M%S-%f}.json"
+        self._began = time.monotonic()
+        self._save()
+
+    def skip(self, name: str, why: object) -> None:
+        """Keeps the cause, which is the first sentence of an error."""
+        self.document["skipped"][name] = str(why).split(". ")[0]
+        self._save()
+
+    def is_too_late(self, name: str, deadline: float | None) -> bool:
+        """Whether that many seconds have passed. If so, `name` is noted as skipped."""
+        if deadline is None or time.monotonic() - self._began <= deadline:
+            return False
+        self.skip(name, "--deadline passed")
+        return True
+
+    def add(
+        self, shape: str, work: str, flops: int, results: Mapping[str, Result], baseline: str
+    ) -> None:
+        add(self.document, shape, work, flops, results, baseline)
+        self._save()
+
+    def finish(self, ours: Container[str]) -> bool:
+        """Prints and plots the results, and returns whether none of these contenders failed."""
+        report(self._path, self.document)
+        return not any(row["failure"] for row in self.document["rows"] if row["contender"] in ours)
+
+    def _save(self) -> None:
+        write_atomically(self._path, json.dumps(self.document, indent=1) + "\n")
 
 
 def add(
@@ -56,6 +89,7 @@ def add(
 ) -> None:
     """Adds one comparison. Each `ratio` is the baseline's time over that contender's."""
     chip = chip_of(document["device_kind"]) if document["dtype"] != "float32" else None
+    base = results[baseline]
     for contender, result in results.items():
         row: dict[str, Any] = {"shape": shape, "work": work, "contender": contender}
         row |= {"baseline": baseline, "failure": result.failure}
@@ -70,15 +104,9 @@ def add(
                 "share_of_peak": chip and rate / chip.flops,
                 "memory_bytes": result.memory_bytes,
                 "compile_seconds": result.compile_seconds,
-                "ratio": None
-                if results[baseline].failure
-                else results[baseline].median / result.median,
+                "ratio": None if base.failure else base.median / result.median,
             }
         document["rows"].append(row)
-
-
-def save(path: Path, document: Document) -> None:
-    write_atomically(path, json.dumps(document, indent=1) + "\n")
 
 
 def load(path: Path) -> Document:
@@ -104,20 +132,8 @@ def table(document: Document) -> str:
     def shown(value: float | None, form: str) -> str:
         return "" if value is None else format(value, form)
 
-    rows = [
-        [
-            "shape",
-            "work",
-            "contender",
-            "ms",
-            "spread",
-            "TFLOP/s",
-            "of peak",
-            "memory",
-            "compile",
-            "ratio",
-        ]
-    ]
+    figures = ["ms", "spread", "TFLOP/s", "of peak", "memory", "compile", "ratio"]
+    rows = [["shape", "work", "contender", *figures]]
     notes = [f"Skipped {name}: {why}" for name, why in document["skipped"].items()]
     for row in document["rows"]:
         names = [row["shape"], row["work"], row["contender"]]

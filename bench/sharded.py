@@ -2,7 +2,6 @@
 
 import functools
 import math
-from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -10,6 +9,7 @@ from absl import flags
 
 import shardmap
 from shardmap.auto.accuracy import TOLERANCE
+from shardmap.auto.clocks import HOST
 from shardmap.auto.timing import benchmark
 from shardmap.cli.faults import both_faults
 from shardmap.cli.startup import run_with_flags
@@ -40,20 +40,15 @@ def main() -> bool:
         raise ValueError(f"--shape is {shape}. T must divide by {count**2}, and F by {count}.")
     usual = ["xla"] if on_cpu else ["xla", "auto"]
     backends = common.only_known("backends", _BACKENDS.value or usual, NAMES)
-    path, document = results.start(Path(_OUT.value), "sharded", dtype.name, count, "host")
-    document["xla_flags"] = common.overlap_flags(jax.devices()[0])
+    xla_flags, limit = common.overlap_flags(jax.devices()[0]), TOLERANCE[dtype.name]
+    run = results.Run(_OUT.value, "sharded", dtype.name, HOST.name, count, xla_flags=xla_flags)
     if on_cpu:
         print("These are CPU devices, so only the XLA backend is timed.")
 
     for number, fault in enumerate(faults, start=1):
-        mlps = {
-            "fixed": fault.plain("silu", fixed=True),
-            "faulty": fault.plain("silu", fixed=False),
-        }
-        for backend in backends:
-            mlps[backend] = functools.partial(
-                shardmap.mlp, specs=fault.specs, mesh=fault.mesh, backend=backend
-            )
+        mlps = {name: fault.plain("silu", fixed=name == "fixed") for name in ("fixed", "faulty")}
+        ours = functools.partial(shardmap.mlp, specs=fault.specs, mesh=fault.mesh)
+        mlps |= {backend: functools.partial(ours, backend=backend) for backend in backends}
         with progress(f"[{number}/2] {fault.name}"):
             types = fault.abstract_inputs(count, t // count, d, f, dtype)
             inputs = list(map(_draw, range(4), types, (1, d**-0.5, f**-0.5, 1)))
@@ -61,18 +56,9 @@ def main() -> bool:
                 want = fault.step(mlps["fixed"])(*(x.astype(jnp.float32) for x in inputs))
             programs = {name: fault.step(mlp) for name, mlp in mlps.items()}
             with jax.default_matmul_precision(precision_for(dtype)):
-                timed = benchmark(
-                    programs,
-                    inputs,
-                    want,
-                    TOLERANCE[dtype.name],
-                    _SECONDS.value,
-                    compiler_options=document["xla_flags"],
-                )
-        results.add(document, shape, f"fault_{number}", 18 * math.prod((t, d, f)), timed, "fixed")
-        results.save(path, document)
-    results.report(path, document)
-    return not any(row["failure"] for row in document["rows"] if row["contender"] in backends)
+                timed = benchmark(programs, inputs, want, limit, _SECONDS.value, HOST, xla_flags)
+        run.add(shape, f"fault_{number}", 18 * math.prod((t, d, f)), timed, "fixed")
+    return run.finish(backends)
 
 
 def _draw(seed: int, like: jax.ShapeDtypeStruct, scale: float) -> jax.Array:

@@ -77,13 +77,9 @@ class Stack:
                 x, _ = lax.scan(step, x, weights)
             return jnp.square(x.astype(jnp.float32)).mean()
 
-        def abstract(
-            shape: tuple[int, ...], spec: P, stacked: bool = False
-        ) -> jax.ShapeDtypeStruct:
-            shape, spec = ((count, *shape), P(None, *spec)) if stacked else (shape, spec)
-            return jax.ShapeDtypeStruct(
-                shape, jnp.bfloat16, sharding=NamedSharding(self.mesh, spec)
-            )
+        def abstract(shape: tuple[int, ...], spec: P, stack: bool = False) -> jax.ShapeDtypeStruct:
+            shape, spec = ((count, *shape), P(None, *spec)) if stack else (shape, spec)
+            return jax.ShapeDtypeStruct(shape, "bfloat16", sharding=NamedSharding(self.mesh, spec))
 
         pair = abstract((d, 2, f), SPECS.wi, not unrolled), abstract((f, d), SPECS.wo, not unrolled)
         args = abstract((self.mesh.size, t, d), SPECS.x), [pair] * count if unrolled else pair

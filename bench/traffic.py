@@ -43,11 +43,8 @@ def outside_matmuls(compiled: Compiled) -> int:
 
 def _walk(module: Module, body: Body, runs: int) -> Iterator[Launch]:
     for op in body.values():
-        if (
-            op.opcode in _MOVES_NOTHING
-            or op.opcode.endswith("-done")
-            or "AllocateBuffer" in op.rest
-        ):
+        moves_nothing = op.opcode in _MOVES_NOTHING or op.opcode.endswith("-done")
+        if moves_nothing or "AllocateBuffer" in op.rest:
             continue
         if op.opcode == "while":
             turns = int(op.find(r'"known_trip_count":\{"n":"(\d+)"', quoted=True) or 1)
@@ -89,6 +86,5 @@ def _read(body: Body, op: Instruction, source: Instruction) -> int:
 
 def _read_inside(body: Body, source: Instruction) -> int:
     users = [op for op in body.values() if source.name in op.operands]
-    return (
-        min(sum(_read(body, op, source) for op in users), _size(source)) if users else _size(source)
-    )
+    read = sum(_read(body, op, source) for op in users)
+    return min(read, _size(source)) if users else _size(source)
