@@ -87,7 +87,7 @@ def _options(dtype: str, quant: str | None = None) -> llama.LayerOptions:
 
 
 def _tokens() -> np.ndarray:
-    tokens = llama.tokenize(_MODEL.value, _text())
+    tokens = llama.tokenizer_of(_MODEL.value)(_text())
     if len(tokens) <= _SEQUENCE.value:
         raise ValueError(f"--text has {len(tokens)} tokens. Use more than --sequence of them.")
     return tokens
@@ -196,9 +196,8 @@ def main() -> bool:
         if recipes:
             _compare(tokens, recipes, out)
             return True
-        with ocp.CheckpointManager(
-            out, options=ocp.CheckpointManagerOptions(max_to_keep=2)
-        ) as saved:
+        keep_two = ocp.CheckpointManagerOptions(max_to_keep=2)
+        with ocp.CheckpointManager(out, options=keep_two) as saved:
             _train(tokens, saved, dtype=_DTYPE.value)
     return True
 

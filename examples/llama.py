@@ -49,6 +49,7 @@ class Layout:
         return GemmSpecs(x=tokens, w=P(self.stored), out=tokens if name == "q_proj" else P(batch))
 
 
+_SCALING = ("factor", "low_freq_factor", "high_freq_factor", "original_max_position_embeddings")
 _FSDP = ("fsdp", "expert")
 LAYOUTS = {
     "tensor_sequence": Layout(
@@ -92,12 +93,6 @@ class Config:
                 "example runs 'llama' models, or with --moe 'granitemoe' ones, with 'default' or "
                 "'llama3' RoPE."
             )
-        scaling = (
-            "factor",
-            "low_freq_factor",
-            "high_freq_factor",
-            "original_max_position_embeddings",
-        )
         try:
             heads = hf["num_attention_heads"]
             return cls(
@@ -111,7 +106,7 @@ class Config:
                 activation=checkpoint.activation,
                 epsilon=hf.get("rms_norm_eps", 1e-6),
                 rope_theta=rope.get("rope_theta", hf.get("rope_theta", 1e4)),
-                rope_scaling=tuple(rope[key] for key in scaling) if kind == "llama3" else (),
+                rope_scaling=tuple(rope[key] for key in _SCALING) if kind == "llama3" else (),
                 tied=hf.get("tie_word_embeddings", False),
                 attention_bias=hf.get("attention_bias", False),
                 mlp_bias=hf.get("mlp_bias", False),
@@ -289,7 +284,3 @@ def load(
 def tokenizer_of(source: str) -> Callable[[str], np.ndarray]:
     tokenizer = Tokenizer.from_file(str(Model(source).file("tokenizer.json"))).compile()
     return lambda text: np.array(tokenizer.encode(text).ids, np.int32)
-
-
-def tokenize(source: str, text: str) -> np.ndarray:
-    return tokenizer_of(source)(text)

@@ -162,7 +162,7 @@ def test_smollm2_matches_transformers(layout):
         "HuggingFaceTB/SmolLM2-135M-Instruct",
         np.load(ROOT / "tests/data/smollm2-logits.npz"),
     )
-    tokens = llama.tokenize(name, str(want["text"]))[:32]
+    tokens = llama.tokenizer_of(name)(str(want["text"]))[:32]
     np.testing.assert_array_equal(tokens, want["tokens"])
     with jax.set_mesh(mesh_for(layout)):
         logits = np.asarray(
