@@ -3,8 +3,8 @@
 import dataclasses
 
 from ..specs import MoeSpecs, SpecError, make_spec
-from .layouts import Axes, Layout, MeshSizes, Shape, flat, only, read_spec, without
-from .planner import OperandPlan, check_width, plan_operand
+from .layouts import Axes, Layout, MeshSizes, Shape, flat, only, without
+from .planner import LayerPlan, OperandPlan, plan_operand, read_layer
 
 
 @dataclasses.dataclass(frozen=True)
@@ -23,20 +23,10 @@ class TokenPlan:
 
 
 @dataclasses.dataclass(frozen=True)
-class MoePlan:
-    """`wi` and `bi` are planned for the gate alone, and `stats` is `[2, E]`."""
-
+class MoePlan(LayerPlan):
     gather: TokenPlan
     exchange: TokenPlan
-    wi: OperandPlan
-    wo: OperandPlan
-    bi: OperandPlan
-    bo: OperandPlan
-    wi_a: OperandPlan  # Adapters. Each is sharded as the side of the weight that it shares.
-    wi_b: OperandPlan
-    wo_a: OperandPlan
-    wo_b: OperandPlan
-    stats: OperandPlan
+    stats: OperandPlan  # `[2, E]`.
     expert: Axes
     tensor: Axes
     replicas: Axes  # The axes that shard only the tokens.
@@ -74,8 +64,8 @@ def plan_moe(specs: MoeSpecs, mesh: MeshSizes, x_shape: Shape, wi_shape: Shape) 
     return MoePlan(
         gather=transport(()),
         exchange=transport(spread),
-        wi=plan_operand(wi, (expert, (), tensor), replicas).in_row_major(),
-        wo=plan_operand(wo, (expert, tensor, ()), replicas).in_row_major(),
+        wi=plan_operand(wi, (expert, (), tensor), replicas).as_weight(row_major=True),
+        wo=plan_operand(wo, (expert, tensor, ()), replicas).as_weight(row_major=True),
         bi=plan_operand((wi[0], wi[2]), (expert, tensor), replicas),
         # It is added where the tokens are, which may be for any expert.
         bo=plan_operand((wo[0], ()), ((), ()), replicas + expert + tensor),
@@ -92,22 +82,10 @@ def plan_moe(specs: MoeSpecs, mesh: MeshSizes, x_shape: Shape, wi_shape: Shape) 
 
 
 def _read(specs: MoeSpecs, mesh: MeshSizes, x_shape: Shape, wi_shape: Shape) -> list[Layout]:
-    """The four layouts. Each fault is mended as it is found, so the error can show good specs."""
+    """The four layouts, or a `SpecError` with the nearest specs that would work."""
     faults: list[str] = []
-    e, d, f, stacked = wi_shape[0], wi_shape[1], wi_shape[-1], len(wi_shape) == 4
-    x = read_spec("x", specs.x, x_shape, mesh, faults)
-    wi = read_spec("wi", specs.wi, (e, d, None, f) if stacked else (e, d, f), mesh, faults)
-    wo = read_spec("wo", specs.wo, (e, f, d), mesh, faults)
-    hidden = read_spec("hidden", specs.hidden, (e, f), mesh, faults)
-    x, wi, wo, hidden = map(mesh.without_ones, (x, wi, wo, hidden))
+    x, wi, wo, hidden = read_layer(specs, mesh, x_shape, wi_shape, faults)
     expert, tensor = hidden
-    if stacked and wi[2]:
-        faults.append(
-            f"specs.wi={specs.wi} shards the gate/up axis of wi, which is [E, D, 2, F], over "
-            f"{wi[2]}. Each device needs both: leave that entry None, and shard F."
-        )
-        wi = (*wi[:2], (), wi[3] or without(tensor, flat(wi[:2])))
-    x = check_width(specs, x, tensor, faults)
 
     def in_place(name: str, layout: Layout, dims: str) -> Layout:
         """With no expert or tensor axis on another dimension than its own."""
@@ -124,12 +102,7 @@ def _read(specs: MoeSpecs, mesh: MeshSizes, x_shape: Shape, wi_shape: Shape) -> 
             mended.append(axes)
         return tuple(mended)
 
-    layouts = [
-        x,
-        in_place("wi", wi, "ED2F" if stacked else "EDF"),
-        in_place("wo", wo, "EFD"),
-        hidden,
-    ]
+    wi, wo = in_place("wi", wi, "ED2F" if len(wi) == 4 else "EDF"), in_place("wo", wo, "EFD")
     if faults:
-        raise SpecError(faults[0], MoeSpecs(*map(make_spec, layouts)))
-    return layouts
+        raise SpecError(faults[0], MoeSpecs(*map(make_spec, (x, wi, wo, hidden))))
+    return [x, wi, wo, hidden]

@@ -40,24 +40,19 @@ class OperandPlan:
         """Its layout in the matmuls."""
         return self.reduce.source
 
-    def in_row_major(self) -> "OperandPlan":
+    def as_weight(self, columns_from: int | None = None, row_major: bool = False) -> "OperandPlan":
+        """With these fields of `Resharding` set, both ways."""
         gather, reduce = (
-            dataclasses.replace(m, row_major=True) for m in (self.gather, self.reduce)
-        )
-        return dataclasses.replace(self, gather=gather, reduce=reduce)
-
-    def as_weight(self, columns_from: int) -> "OperandPlan":
-        gather, reduce = (
-            dataclasses.replace(m, columns_from=columns_from) for m in (self.gather, self.reduce)
+            dataclasses.replace(way, columns_from=columns_from, row_major=row_major)
+            for way in (self.gather, self.reduce)
         )
         return dataclasses.replace(self, gather=gather, reduce=reduce)
 
 
 @dataclasses.dataclass(frozen=True)
-class MlpPlan:
-    """`x` is sent as `[T, D]`. `wi` and `bi` are planned for the gate alone: `[D, F]` and `[F]`."""
+class LayerPlan:
+    """A layer's parameters. `wi` and `bi` are planned for the gate alone."""
 
-    x: OperandPlan  # The output's too.
     wi: OperandPlan
     wo: OperandPlan
     bi: OperandPlan
@@ -66,6 +61,11 @@ class MlpPlan:
     wi_b: OperandPlan
     wo_a: OperandPlan
     wo_b: OperandPlan
+
+
+@dataclasses.dataclass(frozen=True)
+class MlpPlan(LayerPlan):
+    x: OperandPlan  # The output's too. It is sent as `[T, D]`.
     hidden: Layout
     gathered: Layout  # The tensor axes on each token dimension of x.
     mask: Resharding
@@ -156,35 +156,44 @@ def plan_operand(
     return OperandPlan(stored, *ways, summed)
 
 
-def check_width(specs: MlpSpecs | MoeSpecs, x: Layout, tensor: Axes, faults: list[str]) -> Layout:
-    """`x` with only tensor axes on D. Any other there goes into `faults`."""
+def read_layer(
+    specs: MlpSpecs | MoeSpecs, mesh: MeshSizes, x_shape: Shape, wi_shape: Shape, faults: list[str]
+) -> tuple[Layout, Layout, Layout, Layout]:
+    """The layouts of x, wi, wo and hidden, by the rules that dense layers and experts share.
+
+    Each fault goes into `faults` and is mended, so that the error can show good specs.
+    """
+    experts = wi_shape[:1] if isinstance(specs, MoeSpecs) else ()
+    d, *gate_up, f = wi_shape[len(experts) :]
+    # The gate/up axis has its own error below, so its size is not checked here.
+    unchecked = [None] * len(gate_up)
+    x = read_spec("x", specs.x, x_shape, mesh, faults)
+    wi = read_spec("wi", specs.wi, (*experts, d, *unchecked, f), mesh, faults)
+    wo = read_spec("wo", specs.wo, (*experts, f, d), mesh, faults)
+    hidden = read_spec("hidden", specs.hidden, (*(experts or x_shape[:-1]), f), mesh, faults)
+    x, wi, wo, hidden = map(mesh.without_ones, (x, wi, wo, hidden))
+    tensor = hidden[-1]
+
+    if gate_up and wi[-2]:
+        form = "[E, D, 2, F]" if experts else "[D, 2, F]"
+        faults.append(
+            f"specs.wi={specs.wi} shards the gate/up axis of wi, which is {form}, over "
+            f"{wi[-2]}. Each device needs both: leave that entry None, and shard F."
+        )
+        wi = (*wi[:-2], (), wi[-1] or without(tensor, flat(wi[:-2])))
     if on_d := without(x[-1], tensor):
         faults.append(
             f"specs.x={specs.x} shards D over {on_d}, but specs.hidden={specs.hidden} does not "
             "shard F over it. Only the tensor axes, those on the hidden's F, may shard D."
         )
-    return (*x[:-1], only(x[-1], tensor))
+    return (*x[:-1], only(x[-1], tensor)), wi, wo, hidden
 
 
 def _read_mlp(specs: MlpSpecs, mesh: MeshSizes, x_shape: Shape, wi_shape: Shape) -> list[Layout]:
-    """The four layouts. Each fault is mended as it is found, so the error can show good specs."""
+    """The four layouts, or a `SpecError` with the nearest specs that would work."""
     faults: list[str] = []
-    d, f = wi_shape[0], wi_shape[-1]
-    x = read_spec("x", specs.x, x_shape, mesh, faults)
-    # The gate/up axis has its own error below, so its size is not checked here.
-    wi = read_spec("wi", specs.wi, (d, None, f) if len(wi_shape) == 3 else (d, f), mesh, faults)
-    wo = read_spec("wo", specs.wo, (f, d), mesh, faults)
-    hidden = read_spec("hidden", specs.hidden, (*x_shape[:-1], f), mesh, faults)
-    x, wi, wo, hidden = map(mesh.without_ones, (x, wi, wo, hidden))
+    x, wi, wo, hidden = read_layer(specs, mesh, x_shape, wi_shape, faults)
     tensor = hidden[-1]
-
-    if len(wi) == 3 and wi[1]:
-        faults.append(
-            f"specs.wi={specs.wi} shards the gate/up axis of wi, which is [D, 2, F], over "
-            f"{wi[1]}. Each device needs both: leave that entry None, and shard F."
-        )
-        wi = (wi[0], (), wi[2] or without(tensor, wi[0]))
-    x = check_width(specs, x, tensor, faults)
     tokens = tuple(without(axes, tensor) for axes in x[:-1])
     if tokens != hidden[:-1]:
         faults.append(
