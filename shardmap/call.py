@@ -3,7 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Callable, Container, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeGuard
 
 import jax
 import jax.numpy as jnp
@@ -61,8 +61,8 @@ class Call[Specs, Plan]:
     activation: Activation
     scale_block: int = 0  # A weight with scales can be cut at multiples of this. 0: it has none.
     reads_stored: bool = False  # Whether a weight is stored in 8 bits.
-    modelled: bool = True  # Whether its sizes are real, so that the cost model applies.
     left_to_xla: bool = False  # Whether it has no specs, and runs as plain JAX on Auto axes.
+    modelled: bool = True  # Whether its sizes are real, so that the cost model applies.
 
     @property
     def dtype(self) -> jnp.dtype:
@@ -118,20 +118,21 @@ class Call[Specs, Plan]:
         self, shards: Mapping[str, Sequence[Weight]], kind: Kind, both_forms: Container[str] = ()
     ) -> dict[str, tuple[Weight, ...]]:
         """Each part as it is sent for this kind of matmul: cast, or in 8 bits with its scales."""
+
+        def is_plain(w: Weight) -> TypeGuard[Array]:
+            return not (self.quant.quantizes or isinstance(w, Quantized))
+
         scaled = [
             Shard(name, getattr(self.plan, name), w, name in both_forms)
             for name, parts in shards.items()
             for w in parts
-            if self.quant.quantizes or isinstance(w, Quantized)
+            if not is_plain(w)
         ]
         found = iter(quantize_shards(scaled, self.mesh_sizes, self.quantizer, kind))
-
-        def sent(w: Weight) -> Weight:
-            if self.quant.quantizes or isinstance(w, Quantized):
-                return next(found)
-            return w.astype(self.dtype)
-
-        return {name: tuple(map(sent, parts)) for name, parts in shards.items()}
+        return {
+            name: tuple(w.astype(self.dtype) if is_plain(w) else next(found) for w in parts)
+            for name, parts in shards.items()
+        }
 
     def gather(self, name: str, resharding: Resharding, x: Array) -> Array:
         """An operand in the matmuls' layout. It is cast before it is sent."""
@@ -230,13 +231,11 @@ def prepare(
         n: fit_plan(n, getattr(plan, n), x, sizes, quant) for n, x in arrays.parameters.items()
     }
     plan = dataclasses.replace(plan, **fitted)
-    sides = [side for w in stored_in_8_bits(arrays).values() for side in w.blocks if side] or [1]
-    is_scaled = quant.quantizes or bool(stored_in_8_bits(arrays))
-    block = math.lcm(quant.tile_size or 1, *sides) if is_scaled else 0
-    dispatcher, stored = dispatcher_for(mesh, options), bool(stored_in_8_bits(arrays))
-    return Call(
-        mesh, used, plan, options, dispatcher, parsed, block, stored, left_to_xla=left_to_xla
-    )
+    stored = stored_in_8_bits(arrays).values()
+    sides = [side for w in stored for side in w.blocks if side]
+    block = math.lcm(quant.tile_size or 1, *sides) if quant.quantizes or stored else 0
+    dispatcher = dispatcher_for(mesh, options)
+    return Call(mesh, used, plan, options, dispatcher, parsed, block, bool(stored), left_to_xla)
 
 
 def _weights_by_name(arrays: Arrays) -> dict[str, Weight]:

@@ -22,9 +22,6 @@ from .quant.recipes import QuantLike
 from .schedule.experts import schedule_moe
 from .specs import MoeSpecs
 
-# The backward pass needs gate and up together, so any one name saves both.
-_PREACT_NAMES = ("moe_mlpwi_0", "moe_mlpwi_1", "mlpwi_0", "mlpwi_1")
-
 
 class MoeStats(NamedTuple):
     """Over the whole mesh.
@@ -150,7 +147,7 @@ def moe(
 def _moe(call: MoeCall, arrays: MoeArrays) -> tuple[Array, MoeStats | None]:
     schedule = schedule_moe(call, arrays)
     with jax.named_scope("shardmap.moe"):
-        y, counts, _ = Layer(call, schedule).apply(arrays, _PREACT_NAMES)
+        y, counts, _ = Layer(call, schedule).apply(arrays)
     if not arrays.x.size:
         counts = Counts(jnp.zeros((2, schedule.experts), jnp.int32), jnp.int32(1))
     if counts is None:

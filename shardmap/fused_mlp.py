@@ -130,10 +130,8 @@ def mlp(
 
 @functools.partial(jax.jit, static_argnums=0)
 def _dense(call: MlpCall, arrays: MlpArrays) -> Array:
-    # The backward pass needs gate and up together, so for a pair either name saves both.
-    names = ("mlpwi_0", "mlpwi_1", "mlpwi") if len(arrays.wi) == 2 else ("mlpwi",)
     with jax.named_scope("shardmap.mlp"):
-        return Layer(call, schedule_mlp(call, arrays)).apply(arrays, names).y
+        return Layer(call, schedule_mlp(call, arrays)).apply(arrays).y
 
 
 class Layer(NamedTuple):
@@ -142,8 +140,8 @@ class Layer(NamedTuple):
     call: LayerCall
     schedule: LayerSchedule
 
-    def apply(self, arrays: MlpArrays | MoeArrays, preact_names: tuple[str, ...]) -> Forward:
-        """On whole arrays. Remat policies know the pre-activations by these names."""
+    def apply(self, arrays: MlpArrays | MoeArrays) -> Forward:
+        """On whole arrays."""
         call = self.call
         if not arrays.x.size:
             y = no_tokens(arrays.x.shape, call.dtype, call.plan.x.stored, call.mesh, arrays)
@@ -154,7 +152,7 @@ class Layer(NamedTuple):
             specs=call.specs_of(arrays),
             y_spec=make_spec(call.plan.x.stored),
             preact_spec=self.schedule.preact_spec,
-            preact_names=preact_names if call.options.save == "preact" else (),
+            preact_names=arrays.preact_names if call.options.save == "preact" else (),
             may_freeze=("wi", "wo", "mask"),
         )
         y, counts, _ = passes.on(call.mesh)(call.enter(arrays))

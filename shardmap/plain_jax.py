@@ -29,8 +29,7 @@ def mlp(call: AnyCall, arrays: MlpArrays) -> Array:
         x, lora, f32 = arrays.x, arrays.lora, jnp.float32
         biases = arrays.bi or (None,) * len(arrays.wi)
         preacts = [_matmul(call, x, w, bias) for w, bias in zip(arrays.wi, biases, strict=True)]
-        # As in the passes, for a pair any of the names saves both gate and up.
-        for name in ("mlpwi_0", "mlpwi_1", "mlpwi") if len(preacts) == 2 else ("mlpwi",):
+        for name in arrays.preact_names:
             preacts = checkpoint_name(preacts, name)
         if arrays.stacked:
             preacts = [preacts[0][..., 0, :], preacts[0][..., 1, :]]

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from .arguments.checks import as_float_array, as_integer_array, expect_shape
+from .arguments.checks import as_float_array, as_integer_array, expect_choice, expect_shape
 from .arguments.padding import fill_padding, parse_mask
 
 type Score = Literal["softmax", "sigmoid", "sqrt_softplus"]
@@ -59,8 +59,8 @@ def route(
     logits = _checked(logits, score)
     mask = parse_mask(mask, "logits", logits.shape)
     logits, experts = fill_padding(logits, mask), logits.shape[-1]
-    _expect_choice("bias_on", bias_on, ("scores", "logits"))
-    _expect_choice("group_score", group_score, ("top2", "max"))
+    expect_choice("bias_on", bias_on, ("scores", "logits"))
+    expect_choice("group_score", group_score, ("top2", "max"))
     top_groups = groups if top_groups is None else top_groups
     _expect_count("groups", groups, experts, f"there are {experts} experts")
     if experts % groups:
@@ -117,7 +117,7 @@ def _checked(logits: ArrayLike, score: Score) -> Array:
     array = as_float_array("logits", logits)
     if array.ndim < 1 or not array.shape[-1]:
         raise ValueError(f"logits has shape {array.shape}. Give it the shape [..., E].")
-    _expect_choice("score", score, ("softmax", "sigmoid", "sqrt_softplus"))
+    expect_choice("score", score, ("softmax", "sigmoid", "sqrt_softplus"))
     array = jnp.asarray(array, jnp.float32)
     return jnp.where(array == jnp.inf, _LARGEST, array)  # A softmax would take inf - inf.
 
@@ -172,11 +172,6 @@ def _pick(x: Array, ids: Array) -> Array:
 def _marked(ids: Array, count: int) -> Array:
     """One-hot, on a new last axis. Unlike a gather, this keeps the tokens' sharding on any mesh."""
     return ids[..., None] == lax.expand_dims(jnp.arange(count, dtype=ids.dtype), range(ids.ndim))
-
-
-def _expect_choice(name: str, value: object, known: tuple[str, ...]) -> None:
-    if value not in known:
-        raise ValueError(f"{name}={value!r} is unknown. Use one of {', '.join(map(repr, known))}.")
 
 
 def _expect_count(name: str, value: object, most: int, because: str) -> None:

@@ -125,6 +125,11 @@ def expect_shape(name: str, shape: Shape, wanted: Shape, form: str, because: str
         )
 
 
+def expect_choice(name: str, value: object, known: tuple[str | bool, ...]) -> None:
+    if not isinstance(value, str | bool) or value not in known:
+        raise ValueError(f"{name}={value!r} is unknown. Use one of {', '.join(map(repr, known))}.")
+
+
 def expect_widths(name: str, shape: Shape) -> None:
     if 0 in shape:
         raise ValueError(

@@ -1,7 +1,7 @@
 """The arrays of a GEMM, and checks that they fit each other."""
 
 import dataclasses
-from typing import Self
+from typing import ClassVar, Self
 
 import jax
 from jax import Array
@@ -20,6 +20,8 @@ class GemmArrays:
     w: Weight
     bias: Array | None
     contract: int = dataclasses.field(metadata={"static": True})
+
+    specs_type: ClassVar = GemmSpecs
 
     @classmethod
     def parse(cls, tokens: object, weight: object, offset: object, contract: int) -> Self:
@@ -41,10 +43,6 @@ class GemmArrays:
     @property
     def out_shape(self) -> tuple[int, ...]:
         return self.x.shape[: -self.contract] + self.w.shape[self.contract :]
-
-    @property
-    def specs_type(self) -> type[GemmSpecs]:
-        return GemmSpecs
 
     def plan(self, specs: GemmSpecs, mesh: MeshSizes) -> GemmPlan:
         return plan_gemm(specs, mesh, self.x.shape, self.w.shape, self.contract)

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import jax
 import jax.numpy as jnp
@@ -47,8 +47,9 @@ class LayerArrays:
         return len(self.wi) == 2 or self.stacked
 
     @property
-    def out_shape(self) -> tuple[int, ...]:
-        return self.x.shape
+    def parts(self) -> int:
+        """The matrices in `wi`."""
+        return 2 if self.gated else 1
 
     @property
     def parameters(self) -> dict[str, object]:
@@ -80,6 +81,8 @@ class LayerArrays:
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class MlpArrays(LayerArrays):
+    specs_type: ClassVar = MlpSpecs
+
     @classmethod
     def parse(
         cls,
@@ -100,8 +103,9 @@ class MlpArrays(LayerArrays):
         )
 
     @property
-    def specs_type(self) -> type[MlpSpecs]:
-        return MlpSpecs
+    def preact_names(self) -> tuple[str, ...]:
+        """For remat policies. The backward pass needs gate and up, so any one name saves both."""
+        return ("mlpwi_0", "mlpwi_1", "mlpwi") if len(self.wi) == 2 else ("mlpwi",)
 
     def plan(self, specs: MlpSpecs, mesh: MeshSizes) -> MlpPlan:
         mask_shape = None if self.mask is None else self.mask.shape

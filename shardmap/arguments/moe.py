@@ -1,7 +1,7 @@
 """The arrays of a mixture of experts, and checks that they fit each other."""
 
 import dataclasses
-from typing import Self
+from typing import ClassVar, Self
 
 import jax
 from jax import Array
@@ -21,6 +21,9 @@ class MoeArrays(LayerArrays):
 
     ids: Array
     weights: Array
+
+    specs_type: ClassVar = MoeSpecs
+    preact_names: ClassVar = ("moe_mlpwi_0", "moe_mlpwi_1", "mlpwi_0", "mlpwi_1")
 
     @classmethod
     def parse(
@@ -44,10 +47,6 @@ class MoeArrays(LayerArrays):
         expect_shape("expert_weights", shares.shape, chosen.shape, "[..., k]", of_ids)
         own = dataclasses.replace(own, lora=Adapters.parse(lora, scale, own.wo.shape, own.gated))
         return cls(**vars(own), ids=chosen, weights=shares)
-
-    @property
-    def specs_type(self) -> type[MoeSpecs]:
-        return MoeSpecs
 
     @property
     def beside_weights(self) -> dict[str, object]:

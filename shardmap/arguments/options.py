@@ -15,6 +15,7 @@ from jax.typing import DTypeLike
 from ..kernels import dispatch
 from ..kernels.problem import FLOATS
 from ..quant.recipes import Quant, QuantLike
+from .checks import expect_choice
 
 type Overlap = bool | Literal["auto"]
 type Transport = Literal["auto", "gather", "all_to_all", "two_level", "ragged"]
@@ -42,10 +43,10 @@ class Options:
 
         JAX's default precision is read now: the backward pass is traced after its context ends.
         """
-        _check_choice("backend", self.backend, dispatch.NAMES)
-        _check_choice("overlap", self.overlap, ("auto", True, False))
-        _check_choice("save", self.save, ("preact", "nothing"))
-        _check_choice("indivisible", self.indivisible, ("error", "replicate"))
+        expect_choice("backend", self.backend, dispatch.NAMES)
+        expect_choice("overlap", self.overlap, ("auto", True, False))
+        expect_choice("save", self.save, ("preact", "nothing"))
+        expect_choice("indivisible", self.indivisible, ("error", "replicate"))
         _check_flag("interpret", self.interpret)
         chunks = self.chunks
         if not _is_count(chunks):
@@ -77,7 +78,7 @@ class MoeOptions(Options):
     with_stats: bool = False
 
     def resolved(self, x: DTypeLike) -> Self:
-        _check_choice("transport", self.transport, get_args(Transport.__value__))
+        expect_choice("transport", self.transport, get_args(Transport.__value__))
         _check_flag("weight_inputs", self.weight_inputs)
         _check_flag("with_stats", self.with_stats)
         factor = self.capacity_factor
@@ -109,11 +110,6 @@ def _is_count(value: object) -> bool:
 def _check_flag(name: str, value: object) -> None:
     if not isinstance(value, bool):
         raise TypeError(f"{name} is {value!r}. Pass True or False.")
-
-
-def _check_choice(name: str, value: object, known: tuple[object, ...]) -> None:
-    if not isinstance(value, str | bool) or value not in known:
-        raise ValueError(f"{name}={value!r} is unknown. Use one of {', '.join(map(repr, known))}.")
 
 
 def _float_type(name: str, dtype: DTypeLike) -> jnp.dtype:

@@ -63,7 +63,7 @@ def _gathered(call: AnyCall, operand: OperandPlan, shape: tuple[int, ...]) -> in
 def footprint_of_experts(call: MoeCall, arrays: MoeArrays, schedule: MoeSchedule) -> Footprint:
     """Of the first round. Later ones reuse its memory."""
     size, plan, buffers = call.dtype.itemsize, call.plan, schedule.buffers
-    parts, pieces, rows = 2 if arrays.gated else 1, len(schedule.pieces), buffers.rows
+    parts, pieces, rows = arrays.parts, len(schedule.pieces), buffers.rows
     _, f, d = shape = arrays.wo.shape
     f //= call.mesh_sizes.count(plan.tensor)
     kept = x = _stored(call, plan.x, arrays.x.shape)
@@ -84,9 +84,8 @@ def footprint_of_experts(call: MoeCall, arrays: MoeArrays, schedule: MoeSchedule
 
 
 def _of_mlp(call: MlpCall, arrays: MlpArrays, schedule: MlpSchedule) -> Footprint:
-    size, plan, sizes = call.dtype.itemsize, call.plan, MlpSizes(call, arrays)
-    parts, shape = sizes.parts, arrays.wo.shape
-    t, d, f = sizes.matmul
+    size, plan, parts, shape = call.dtype.itemsize, call.plan, arrays.parts, arrays.wo.shape
+    t, d, f = MlpSizes(call, arrays).matmul
     t //= schedule.blocks
     blocks = schedule.blocks * schedule.chunks.count
     kept = x = _stored(call, plan.x, arrays.x.shape)

@@ -130,10 +130,6 @@ class MlpSizes:
         return self.chunks.shape(self.whole_x)
 
     @property
-    def parts(self) -> int:
-        return 2 if self.arrays.gated else 1
-
-    @property
     def matmul(self) -> Sizes:
         """The T, D and F of one chunk's matmuls."""
         count, plan, (f, d) = self.call.mesh_sizes.count, self.call.plan, self.arrays.wo.shape
@@ -149,7 +145,8 @@ class MlpSizes:
         (_, d, f), again = self.matmul, self.call.options.save == "nothing"
         of_wi, of_wo = "DF"[wi.dim], "FD"[wo.dim]
         cuts = {"y": of_wo, "dwo": of_wo, "dwi": of_wi} | ({} if again else {"dx": of_wi})
-        return self._work(cuts, d * f // wi.devices, 2 + self.parts * (not again), 1 + self.parts)
+        parts = self.arrays.parts
+        return self._work(cuts, d * f // wi.devices, 2 if again else 2 + parts, 1 + parts)
 
     def _work(self, cuts: dict[str, str], block: int, gathers: int, sums: int) -> Work:
         """`cuts` says which of T, D and F the ring cuts in each matmul."""
@@ -157,14 +154,14 @@ class MlpSizes:
         sizes, chunks = {"T": t, "D": d, "F": f}, self.chunks.count
         with_wi = ["hidden", "dx", "dwi"] + ["preact"] * (call.options.save == "nothing")
         matmuls = []
-        for name in [*with_wi * self.parts, "y", "dpreact", "dwo"]:
+        for name in [*with_wi * self.arrays.parts, "y", "dpreact", "dwo"]:
             dims = _DIMS[name]
             cut = dims.index(cuts[name]) if name in cuts else None
             matmuls.append((tuple(sizes[dim] for dim in dims), cut))
         traffic = [(plan.x.gather, self.x, call.dtype, 3 * chunks)]
         traffic += [(plan.x.reduce, (t, d), call.reduce_dtype, 2 * chunks)]
         whole = self.arrays.wo.shape
-        for weight, shape in [(plan.wi, whole[::-1])] * self.parts + [(plan.wo, whole)]:
+        for weight, shape in [(plan.wi, whole[::-1])] * self.arrays.parts + [(plan.wo, whole)]:
             stored, used = (call.mesh_sizes.block(shape, x) for x in (weight.stored, weight.used))
             traffic += [(weight.gather, stored, call.weight_dtype, 2)]
             traffic += [(weight.reduce, used, call.reduce_dtype, 1)]

@@ -196,7 +196,7 @@ class _Sizes(NamedTuple):
         """Both passes' matmuls, and the traffic that they do not hide."""
         call, links, load = self.call, links_of(self.call), buffers.transport.load
         _, f, d = self.arrays.wo.shape
-        f, parts = f // call.mesh_sizes.count(call.plan.tensor), 2 if self.arrays.gated else 1
+        f, parts = f // call.mesh_sizes.count(call.plan.tensor), self.arrays.parts
         rows = load.even_rows + load.held * buffers.block // 2  # With the usual padding.
 
         def matmul(columns: int, rows: int) -> float:
