@@ -39,7 +39,7 @@ from .schedule.layer import LayerSchedule
 from .schedule.matmuls import CollectiveMatmul, Factors, Side
 from .specs import MlpSpecs, make_spec
 from .tokens import flow_for
-from .tokens.flow import Block, Halfway, Inner, Sums, WeightGradients, Weights
+from .tokens.flow import Block, Blocks, Halfway, Inner, Sums, WeightGradients, Weights
 
 _F32 = jnp.dtype(jnp.float32)
 
@@ -254,11 +254,12 @@ class Layer(NamedTuple):
         assert dy is not None
         preact, addend = block.preact or self.preact_again(weights, block), lora.dhidden(dy)
 
-        hidden, dwo, dmask = None, None, None
+        hidden: OperandLike | None = None
+        dwo, dmask = None, None
         if ring_dwo.ring and wanted.wo is not None:
             # Nothing comes before `dy @ wo.T` for wo to be gathered beside, so dwo goes first.
             hidden = epilogues.hidden(preact, call.activation, block.mask).astype(call.dtype)
-            dwo, (wo,) = ring_dwo.scattering(call, hidden, dy, _sum_type(wanted.wo, [block]), wo=wo)
+            dwo, (wo,) = ring_dwo.scattering(call, hidden, dy, _sum_type(wanted.wo, block), wo=wo)
         elif wanted.wo is not None:
             dy = call.quantizer.for_both(dy, ["dx", "dw"], used)
         readers = self.readers_of_dpreact(wanted, weights)
@@ -278,17 +279,14 @@ class Layer(NamedTuple):
             problem = epilogues.matmul(dy, wo, transpose_b=True, accumulator=addend, out_dtype=_F32)
             (dhidden,) = call.bind("dhidden", problem)()["out"]
             dmask = dhidden * epilogues.hidden(preact, call.activation)
-        (again,), (drow_weights,) = (
-            operands(out, "hidden") or (hidden,),
-            out.get("dweights", [None]),
-        )
+        (hidden,) = operands(out, "hidden") or (hidden,)
+        (drow_weights,) = out.get("dweights", [None])
         parts = tuple(
             call.quantizer.for_both(x, readers["dpreact"], used) for x in operands(out, "dpreact")
         )
         for_dwo = None if dy is block.dy else Operand.of(dy).by_columns
-        return Halfway(
-            Inner(parts, lora.back(parts)), None, again, dwo, dmask, drow_weights, for_dwo
-        )
+        inner = Inner(parts, lora.back(parts))
+        return Halfway(inner, None, hidden, dwo, dmask, drow_weights, for_dwo)
 
     def readers_of_dpreact(self, wanted: "Wanted", weights: Weights) -> dict[str, list[Reader]]:
         """Of both outputs of that matmul."""
@@ -298,37 +296,25 @@ class Layer(NamedTuple):
         hidden: list[Reader] = [] if wanted.wo is None else ["dw"]
         return {"dpreact": dpreact, "hidden": hidden + _plain_for(lora.wo_a)}
 
-    def dwo(
-        self,
-        wanted: "Wanted",
-        weights: Weights,
-        blocks: Sequence[Block],
-        halfways: Sequence[Halfway],
-        sums: Sums,
-    ) -> Sums:
+    def dwo(self, wanted: "Wanted", weights: Weights, blocks: Blocks, sums: Sums) -> Sums:
         """Adds `hidden.T @ dy`, and the gradients of the adapter beside `wo`."""
-        terms, dwo, dlora = [], halfways[0].dwo, sums.lora
-        for block, halfway in zip(blocks, halfways, strict=True):
+        terms, dlora = [], sums.lora
+        for block, halfway in blocks:
             if halfway.hidden is not None and block.dy is not None:
                 dy = block.dy if halfway.dy is None else halfway.dy
                 terms.append(Factors(halfway.hidden, dy, block.used))
                 dlora = self.lora(weights, block.used).of_wo(halfway.hidden, block.dy, dlora)
+        last, halfway = blocks[-1]
+        dwo = halfway.dwo  # On a ring it came first, and there is only one block.
         if wanted.wo is not None and dwo is None:
-            dtype = _sum_type(wanted.wo, blocks)
+            dtype = _sum_type(wanted.wo, last)
             dwo = self.schedule.matmuls.dwo.summed(self.call, terms, dtype, sums.wo)
         return sums._replace(wo=dwo, lora=dlora)
 
-    def dwi(
-        self,
-        wanted: "Wanted",
-        weights: Weights,
-        blocks: Sequence[Block],
-        halfways: Sequence[Halfway],
-        sums: Sums,
-    ) -> Sums:
+    def dwi(self, wanted: "Wanted", weights: Weights, blocks: Blocks, sums: Sums) -> Sums:
         """Adds `x.T @ dpreact`, and the gradients of `bi` and of the adapters beside `wi`."""
         matmul, each_block, dbi, dlora = self.schedule.matmuls.dwi, [], sums.bi, sums.lora
-        for block, halfway in zip(blocks, halfways, strict=True):
+        for block, halfway in blocks:
             inner = halfway.inner
             assert block.x is not None
             x = block.x if wanted.wi is None else self.shared_by_parts(matmul, block)
@@ -339,7 +325,8 @@ class Layer(NamedTuple):
                 dbi = tuple(add(total, block.sum_rows(plain(part))) for total, part in pairs)
         dwi = []
         if wanted.wi is not None:
-            dtype = _sum_type(wanted.wi, blocks)
+            last, _ = blocks[-1]
+            dtype = _sum_type(wanted.wi, last)
             for terms, total in itertools.zip_longest(zip(*each_block, strict=True), sums.wi):
                 dwi.append(matmul.summed(self.call, terms, dtype, total))
         return sums._replace(wi=tuple(dwi), bi=dbi, lora=dlora)
@@ -463,6 +450,6 @@ def _plain_for(*users: object) -> list[Reader]:
     return ["plain"] if jax.tree.leaves(users) else []
 
 
-def _sum_type(final: jnp.dtype, blocks: Sequence[Block]) -> jnp.dtype:
+def _sum_type(final: jnp.dtype, block: Block) -> jnp.dtype:
     """Sums stay in f32 until their last term is in."""
-    return final if blocks[-1].is_last else _F32
+    return final if block.is_last else _F32

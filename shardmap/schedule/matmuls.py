@@ -119,7 +119,7 @@ class CollectiveMatmul:
     ) -> Array:
         """`a b + bias + total`. With `used`, the tokens are experts' rows."""
         if used:
-            return self._run(call, a, b, dtype, bias, total, used)
+            return self._run(call, [Factors(a, b, used)], dtype, bias, total)
         if self.ring is None:
             return self._local(call, self._dim_sizes(a.shape, b.shape), a, b, dtype, bias, total)
         if self.ring_side == Side.OUT:
@@ -130,20 +130,14 @@ class CollectiveMatmul:
         self, call: AnyCall, terms: Sequence[Factors], dtype: jnp.dtype, total: Array | None
     ) -> Array:
         """`total` and every term. For experts, one matmul takes all that have no scales."""
-        (a, b, used), *others = terms
-        is_scaled = call.quant.operand_types(self.kind) or isinstance(b, Quantized)
-        if others and used and not is_scaled:
-            more = [
-                Term(
-                    plain(x.a), plain(x.b), x.used and x.used.groups if self.kind == "dw" else None
-                )
-                for x in others
-            ]
-            return self._run(call, a, b, dtype, None, total, used, more)
-        for a, b, used in terms[:-1]:
-            so_far = jnp.dtype(jnp.float32) if self.kind == "dw" else dtype
+        *earlier, last = terms
+        is_scaled = call.quant.operand_types(self.kind) or isinstance(last.b, Quantized)
+        if last.used and not is_scaled:
+            return self._run(call, terms, dtype, None, total)
+        so_far = jnp.dtype(jnp.float32) if self.kind == "dw" else dtype
+        for a, b, used in earlier:
             total = self(call, a, b, so_far, total=total, used=used)
-        return self(call, terms[-1].a, terms[-1].b, dtype, total=total, used=terms[-1].used)
+        return self(call, last.a, last.b, dtype, total=total, used=last.used)
 
     def scattering(
         self,
@@ -253,9 +247,9 @@ class CollectiveMatmul:
         shape = self._shape(sizes, groups)
         if x.shape == shape:
             return x
-        return (
-            x.with_values(x.values.reshape(shape)) if isinstance(x, Operand) else x.reshape(shape)
-        )
+        if isinstance(x, Operand):
+            return x.with_values(x.values.reshape(shape))
+        return x.reshape(shape)
 
     def _local(
         self,
@@ -272,20 +266,23 @@ class CollectiveMatmul:
         a, b = self._joined(sizes, left, a), self._joined(sizes, right, b)
         bias = None if bias is None else bias.reshape(self._shape(sizes, "N"))
         total = None if total is None else total.reshape(self._shape(sizes, out))
-        result = self._run(call, a, b, dtype, bias, total)
+        result = self._run(call, [Factors(a, b, None)], dtype, bias, total)
         return result.reshape([sizes[dim] for dim in self.dims(Side.OUT)])
 
     def _run(
         self,
         call: AnyCall,
-        a: OperandLike,
-        b: OperandLike,
+        terms: Sequence[Factors],
         dtype: jnp.dtype,
         bias: Array | None,
         total: Array | None,
-        used: UsedRows | None = None,
-        more_terms: Sequence[Term] = (),
     ) -> Array:
+        """One matmul for the sum. Only in dw do later terms have groups of their own."""
+        (a, b, used), *others = terms
+        more_terms = [
+            Term(plain(x.a), plain(x.b), x.used.groups if x.used and self.kind == "dw" else None)
+            for x in others
+        ]
         problem = epilogues.matmul(
             a,
             b,

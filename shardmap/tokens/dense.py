@@ -18,7 +18,7 @@ from ..passes import Preacts
 from ..schedule.chunks import Chunk
 from ..schedule.dense import MlpSchedule
 from ..sharding.resharding import Resharding
-from .flow import Block, Down, Inner, Mapped, Sums, Up, WeightGradients, Weights
+from .flow import Block, Down, Halves, Inner, Mapped, Sums, Up, WeightGradients, Weights
 from .hidden_mask import HiddenMask
 
 
@@ -35,11 +35,8 @@ class DenseFlow:
     preacts: Preacts | None = None
 
     def map(self, up: Up, down: Down, gradients: WeightGradients | None = None) -> Mapped:
-        one_chunk, chunks = (
-            functools.partial(self._chunk, up, down, gradients),
-            self.schedule.chunks,
-        )
-        out, sums, preacts = chunks.over(one_chunk)(self.preacts)
+        one_chunk = functools.partial(self._chunk, Halves(up, down, gradients))
+        out, sums, preacts = self.schedule.chunks.over(one_chunk)(self.preacts)
         if self.dy is not None and self.weights.bo is not None:
             sums = sums._replace(bo=self.dy.sum(range(self.dy.ndim - 1), dtype=jnp.float32))
         of_flow = {}
@@ -48,13 +45,7 @@ class DenseFlow:
         return Mapped(out.reshape(self.x.shape), sums, preacts, gradients=of_flow)
 
     def _chunk(
-        self,
-        up: Up,
-        down: Down,
-        gradients: WeightGradients | None,
-        chunk: Chunk,
-        sums: Sums | None,
-        saved: Preacts | None,
+        self, layer: Halves, chunk: Chunk, sums: Sums | None, saved: Preacts | None
     ) -> tuple[Array, Sums, Preacts | None]:
         """One chunk's result, the sums with its terms, and what `up` kept of each of its blocks."""
         call, plan, ring = self.call, self.call.plan.x, self.schedule.token_ring
@@ -65,7 +56,7 @@ class DenseFlow:
             tokens = {"dy": chunk.take_new(rows(self.dy)).astype(call.dtype)} | tokens
             early_bias, late_bias, dtype = None, None, call.result_type(plan.reduce, self.x.dtype)
         weights = self.weights._replace(bo=early_bias)
-        halves = _Halves(self, up, down, gradients, weights, dtype, chunk, saved)
+        halves = _OnChunk(self, layer, weights, dtype, chunk, saved)
 
         if ring is None:
             gathered = _gather(plan.gather, list(tokens), list(tokens.values()))
@@ -80,7 +71,7 @@ class DenseFlow:
         return out, sums, tuple(halves.kept) or None
 
     def _around_rows(
-        self, ring: Ring, halves: "_Halves", tokens: Mapping[str, Array], sums: Sums
+        self, ring: Ring, halves: "_OnChunk", tokens: Mapping[str, Array], sums: Sums
     ) -> tuple[Array, Sums]:
         """Each step brings another device's rows. Any shards of D are gathered for each."""
         plan = self.call.plan.x
@@ -99,7 +90,7 @@ class DenseFlow:
         return ring.gather_and_sum(tokens, sums, begin, finish, self._result)
 
     def _around_width(
-        self, ring: Ring, halves: "_Halves", tokens: Mapping[str, Array], sums: Sums
+        self, ring: Ring, halves: "_OnChunk", tokens: Mapping[str, Array], sums: Sums
     ) -> tuple[Array, Sums]:
         """While one block of rows is summed, a stretch of D at a time, the next is gathered."""
 
@@ -135,13 +126,11 @@ class DenseFlow:
 
 
 @dataclasses.dataclass
-class _Halves:
+class _OnChunk:
     """The layer's two halves, for the blocks of one chunk. `kept` gathers what `up` keeps."""
 
     flow: DenseFlow
-    first: Up
-    second: Down
-    gradients: WeightGradients | None
+    layer: Halves
     weights: Weights
     dtype: jnp.dtype
     chunk: Chunk
@@ -158,17 +147,17 @@ class _Halves:
             mask=flow.mask.of(chunk, step) if flow.mask else None,
             is_last=chunk.index is None and step == flow.schedule.blocks - 1,
         )
-        halfway = self.first(self.weights, block)
+        halfway = self.layer.up(self.weights, block)
         if halfway.preact:
             self.kept.append(halfway.preact)
-        for gradient in self.gradients or ():
-            sums = gradient(self.weights, [block], [halfway], sums)
+        for gradient in self.layer.gradients or ():
+            sums = gradient(self.weights, [(block, halfway)], sums)
         if flow.mask and (dmask := halfway.dmask) is not None:
             sums = sums._replace(mask=add(sums.mask, flow.mask.gradient(chunk, step, dmask)))
         return halfway.inner, sums
 
     def down(self, inner: Inner, weights: Weights | None = None) -> Array:
-        return self.second(weights or self.weights, inner, self.dtype, None)
+        return self.layer.down(weights or self.weights, inner, self.dtype, None)
 
 
 def _gather(way: Resharding, names: Sequence[str], tokens: Sequence[Array]) -> list[Array]:

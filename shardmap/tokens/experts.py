@@ -24,8 +24,8 @@ from ..passes import Counts, Preacts
 from ..schedule.experts import LATER_ROUNDS, Buffers, MoeSchedule
 from ..sharding.layouts import without
 from .choices import cleaned, counted, within_capacity
-from .flow import Down, Mapped, Sums, Up, WeightGradients, Weights
-from .rounds import ExpertTokens, Halves, Outcome, run_round
+from .flow import Down, Halves, Mapped, Sums, Up, WeightGradients, Weights
+from .rounds import ExpertTokens, Outcome, run_round
 from .route import Route
 
 
@@ -89,9 +89,8 @@ class _Rounds(NamedTuple):
             is_own = jnp.arange(size, dtype=jnp.int32)[:, None] >= piece * size - start
             window = functools.partial(lax.dynamic_slice_in_dim, start_index=start, slice_size=size)
             own = jax.tree.map(window, tokens._replace(ids=tried))
-            own = own._replace(
-                ids=self._pending(own._replace(ids=jnp.where(is_own, own.ids, none)))
-            )
+            own = own._replace(ids=jnp.where(is_own, own.ids, none))
+            own = own._replace(ids=self._pending(own))
             new = self._added(self.schedule.buffers, own, weights, so_far, start)
             return (
                 new._replace(overflowed=so_far.overflowed.at[piece].set(new.overflowed[0])),

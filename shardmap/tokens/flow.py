@@ -138,7 +138,8 @@ class Mapped(NamedTuple):
 type Up = Callable[[Weights, Block], Halfway]
 # It also takes the type to write, and a block's `used`. It adds `Weights.bo`, if the flow left it.
 type Down = Callable[[Weights, Inner, jnp.dtype, UsedRows | None], Array]
-type OverBlocks = Callable[[Weights, Sequence[Block], Sequence[Halfway], Sums], Sums]
+type Blocks = Sequence[tuple[Block, Halfway]]  # Each with what `up` gave for it.
+type OverBlocks = Callable[[Weights, Blocks, Sums], Sums]
 
 
 class WeightGradients(NamedTuple):
@@ -146,6 +147,14 @@ class WeightGradients(NamedTuple):
 
     wo: OverBlocks
     wi: OverBlocks
+
+
+class Halves(NamedTuple):
+    """The arguments of `TokenFlow.map`."""
+
+    up: Up
+    down: Down
+    gradients: WeightGradients | None
 
 
 class TokenFlow(Protocol):

@@ -24,7 +24,7 @@ from ..quant.recipes import Kind
 from ..schedule.experts import MOST_PIECES, Buffers, MoeSchedule
 from . import in_eight_bits
 from .expert_bias import ExpertBias
-from .flow import Block, Down, Halfway, OverBlocks, Sums, Up, WeightGradients, Weights
+from .flow import Block, Halfway, Halves, OverBlocks, Sums, WeightGradients, Weights
 from .in_eight_bits import Tokens, each
 from .route import FIRST_HOP, LATER_HOPS, Route
 from .routing import weighted_sum
@@ -39,14 +39,6 @@ class ExpertTokens(NamedTuple):
     ids: Array
     weights: Array
     dy: Array | None = None
-
-
-class Halves(NamedTuple):
-    """The arguments of `TokenFlow.map`."""
-
-    up: Up
-    down: Down
-    gradients: WeightGradients | None
 
 
 class Outcome(NamedTuple):
@@ -204,9 +196,8 @@ class _Pipeline:
                 if recomputes:
                     self.send_x(following)
             dy = self.live.dy_rows[number] = self.sorted_dy(number)
-            self.up(
-                number, self.block(number, self.x_rows(number, "y") if recomputes else None, dy)
-            )
+            x = self.x_rows(number, "y") if recomputes else None
+            self.up(number, self.block(number, x, dy))
         send_one_x()
         if len(batch) > 1:
             self.barrier()
@@ -340,7 +331,7 @@ class _Pipeline:
 
     def add_to_sums(self, gradient: OverBlocks, batch: Sequence[int], blocks: list[Block]) -> None:
         halfways = [self.live.halfway[number] for number in batch]
-        sums = gradient(self.weights, blocks, halfways, self.live.sums)
+        sums = gradient(self.weights, list(zip(blocks, halfways, strict=True)), self.live.sums)
         self.live = self.live._replace(sums=sums)
 
     # Back home. `name` is "y" or "dx".
@@ -383,10 +374,8 @@ class _Pipeline:
             by_choice = route.routing.collect(name, by_row)
         dweights = jnp.where(route.routing.kept, jnp.stack(by_choice, 1), 0)
         dweights = add(piece.dweights_by_bias, route.back(name, dweights, _F32))
-        dtype = self.live.tokens.weights.dtype
-        self.live.dweights[number] = self.call.reduce(
-            name, route.plan.choices.reduce, dweights, dtype
-        )
+        way, dtype = route.plan.choices.reduce, self.live.tokens.weights.dtype
+        self.live.dweights[number] = self.call.reduce(name, way, dweights, dtype)
 
     @property
     def on_inputs(self) -> bool:
