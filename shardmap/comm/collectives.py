@@ -55,11 +55,8 @@ def as_bytes(send: Callable[[Array], Array], x: Array) -> Array:
 def widened_on_cpu(x: Array) -> Array:
     """XLA's CPU compiler aborts on a bf16 sum where only some axes are manual."""
     is_partial = not jax.sharding.get_abstract_mesh().are_all_axes_manual
-    return (
-        x.astype(jnp.float32)
-        if _platform() == "cpu" and x.dtype == jnp.bfloat16 and is_partial
-        else x
-    )
+    would_abort = _platform() == "cpu" and x.dtype == jnp.bfloat16 and is_partial
+    return x.astype(jnp.float32) if would_abort else x
 
 
 def _platform() -> str | None:

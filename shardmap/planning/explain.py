@@ -20,18 +20,8 @@ from .rates import Rates
 from .tracing import Phase, Trace, trace
 from .trips import Trips
 
-_OF_TOKENS = (
-    "x",
-    "y",
-    "dx",
-    "dy",
-    "hidden_mask",
-    "counts",
-    "expert",
-    "dexpert",
-    "taken",
-    "pending",
-)
+# How the names of what is sent with the tokens begin.
+_OF_TOKENS = ("x", "y", "dx", "dy", "hidden_mask", "counts", "expert", "dexpert", "taken")
 
 
 @dataclasses.dataclass(frozen=True)

@@ -2,6 +2,7 @@
 
 import dataclasses
 import types
+from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 
 import jax.numpy as jnp
@@ -155,9 +156,8 @@ class Plan:
         return sum(sizes) if len(sizes) == len(self.collectives) else None
 
     def __str__(self) -> str:
-        sections = (
-            [self._products(), self._collectives()] if self.products else [self._collectives()]
-        )
+        sections = [self._products()] if self.products else []
+        sections.append(self._collectives())
         made = *self.overlap, self.pieces, self.transport
         choices = (printable(str(choice)) for choice in made if choice)
         return "\n".join(["\n\n".join(sections), *choices])
@@ -192,10 +192,9 @@ def _times(runs: int, what: str) -> str:
 
 def _merged(products: list[Product]) -> tuple[Product, ...]:
     """A sum's first, middle and last terms differ only in ways that a plan does not show."""
-    runs: dict[Product, int] = {}
+    runs: Counter[Product] = Counter()
     for product in products:
-        one = dataclasses.replace(product, runs=1)
-        runs[one] = runs.get(one, 0) + product.runs
+        runs[dataclasses.replace(product, runs=1)] += product.runs
     return tuple(dataclasses.replace(one, runs=count) for one, count in runs.items())
 
 

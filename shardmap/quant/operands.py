@@ -95,9 +95,8 @@ class Quantizer:
         weights = [_as_matrices(w, problem) for w in problem.b]
         weights = [self._weight(w, kind) if target else w for w in weights]
         scaled = problem.scaled(a, weights, self.quant.microscaled and target is not None)
-        return for_readers(
-            scaled, readers or {}, self.quant, one_read.has_kernels(self.dispatcher, self.quant)
-        )
+        on_gpu = one_read.has_kernels(self.dispatcher, self.quant)
+        return for_readers(scaled, readers or {}, self.quant, on_gpu)
 
     def ready(
         self, kind: Kind, which: int, x: OperandLike, used: UsedRows | None = None
@@ -197,10 +196,8 @@ class Quantizer:
         values = lax.stop_gradient(lax.collapse(x.values, 1))
         is_whole = one_read.can_read_once(self.dispatcher, self.quant, values, used and used.block)
         if is_whole and self.quant.is_tile_local:
-            made = one_read.in_tiles(
-                self.dispatcher, values, {by_columns: target}, used and used.groups
-            )
-            return made[by_columns]
+            targets, groups = {by_columns: target}, used and used.groups
+            return one_read.in_tiles(self.dispatcher, values, targets, groups)[by_columns]
         if used:
             return quantize_rows(values, largest, target, used, rows_contracted=by_columns)
         if largest is not None and self.quant.per_tensor:

@@ -95,20 +95,19 @@ def can_stay_stacked(
     Otherwise gate and up are copied apart, and each has its own collectives.
     """
     d, f = mesh.block((w.shape[-3], w.shape[-1]), plan.used[-2:])
-    if plan.stored[-1] != plan.used[-1] or quantizer.dispatcher.for_tpu:
+    quant, dispatcher = quantizer.quant, quantizer.dispatcher
+    if plan.stored[-1] != plan.used[-1] or dispatcher.for_tpu:
         return False
     takes_any_width = (
         isinstance(w, Quantized)
-        and not quantizer.quant.quantizes
+        and not quant.quantizes
         and quantizer.kernel_dequantizes(w.format, w.ndim - 3, d, f)
     )
     if not (takes_any_width or forms.is_whole(d, f)):
         return False
     if isinstance(w, Quantized):
         return isinstance(rows, int | float) and rows <= FEW_ROWS and f % (w.blocks[-1] or 1) == 0
-    return quantizer.quant.is_tile_local and one_read.has_kernels(
-        quantizer.dispatcher, quantizer.quant
-    )
+    return quant.is_tile_local and one_read.has_kernels(dispatcher, quant)
 
 
 def scale_layout(
@@ -140,9 +139,8 @@ def _stored(name: str, plan: OperandPlan, w: Quantized, mesh: MeshSizes) -> Quan
     is_narrow = w.dtype == E2M1 or w.scale.dtype == E8M0
     scale = w.scale if is_narrow else w.scale.astype(jnp.float32)
     blocks, layout, own = list(w.blocks), [], []
-    for dim, (home, source, used) in enumerate(
-        zip(plan.stored, plan.gather.source, plan.used, strict=True)
-    ):
+    for dim, home in enumerate(plan.stored):
+        source, used = plan.gather.source[dim], plan.used[dim]
         at = w.ndim - 1 if dim == len(plan.stored) - 1 else dim  # Past any axis for gate and up.
         side, held = blocks[at], w.shape[at]
         size, is_whole = held * mesh.count(source), side and held % side == 0
@@ -155,10 +153,8 @@ def _stored(name: str, plan: OperandPlan, w: Quantized, mesh: MeshSizes) -> Quan
         own.append(home if is_reordered else ())
         layout.append(source if is_whole or is_reordered else ())
     scale = reshard(f"{name}_scale", plan_resharding(((),) * len(own), tuple(own)), scale)
-    used_blocks = blocks[: len(own) - 1] + blocks[-1:]
-    scale = reshard(
-        f"{name}_scale", plan_resharding(tuple(layout), _used(plan, used_blocks)), scale
-    )
+    to_used = plan_resharding(tuple(layout), _used(plan, blocks[: len(own) - 1] + blocks[-1:]))
+    scale = reshard(f"{name}_scale", to_used, scale)
     if not isinstance(w, TwiceScaled):
         return Quantized(w.qvalue, scale, tuple(blocks))
     return TwiceScaled(w.qvalue, scale, tuple(blocks), tensor_scale=_tensor_scale(name, plan, w))
@@ -254,21 +250,19 @@ class _Begun:
         # A gather joins the axis that is first in memory, so any other order would cost a copy.
         gathered = [step.dim for step in plan.gather.steps if step.dim >= w.ndim - 2]
         transposed = gathered[-1] == w.ndim - 1 if gathered else kind == "y"
-        found = one_read.in_tiles(by.dispatcher, w, {transposed: _in_a_tile(by.quant, kind)})[
-            transposed
-        ]
+        targets = {transposed: _in_a_tile(by.quant, kind)}
+        found = one_read.in_tiles(by.dispatcher, w, targets)[transposed]
         return cls(plan, found.qvalue, target, shape, pieces, found.scale)
 
     @property
     def axes(self) -> Axes:
         """Those of the devices that it needs maxima from. MX scales are many, and are gathered."""
         is_mx = self.target.scale_dtype == E8M0
-        source, blocks = self.plan.gather.source, self.target.blocks
+        plan, blocks = self.plan, self.target.blocks
+        dims = zip(plan.gather.source, plan.used, blocks, self.pieces, strict=True)
         return flat(
             axes
-            for axes, used, side, piece in zip(
-                source, self.plan.used, blocks, self.pieces, strict=True
-            )
+            for axes, used, side, piece in dims
             if not side or side != piece or (used[: len(axes)] != axes and not is_mx)
         )
 
@@ -294,9 +288,8 @@ class _Begun:
         """The shape of those devices' pieces, where its own start, and how many make a block."""
         every, starts = list(self.own.shape), [jnp.int32(0)] * self.w.ndim
         counts, whole = [1] * self.w.ndim, scale_shape(self.shape, self.target.blocks)
-        for d, (source, side) in enumerate(
-            zip(self.plan.gather.source, self.target.blocks, strict=True)
-        ):
+        for d, side in enumerate(self.target.blocks):
+            source = self.plan.gather.source[d]
             if side and set(source) & set(axes):
                 counts[d] = side // self.pieces[d]
                 every[d], starts[d] = whole[d] * counts[d], lax.axis_index(source) * every[d]

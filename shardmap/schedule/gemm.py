@@ -111,10 +111,9 @@ class _Scheduler:
         traffic, runs = [], self.chunks.count
         for side, name in zip(Side, matmul.names, strict=True):
             plan, call = self._plan(name), self.call
-            sent = call.weight_dtype if name == "w" else call.dtype
-            way, dtype = (
-                (plan.reduce, call.reduce_dtype) if side == Side.OUT else (plan.gather, sent)
-            )
+            way, dtype = plan.gather, call.weight_dtype if name == "w" else call.dtype
+            if side == Side.OUT:
+                way, dtype = plan.reduce, call.reduce_dtype
             if not self._is_shared(matmul, name):
                 traffic.append((way, self._block(name, way.source), dtype, runs))
         a, b = (self._block(name, self._plan(name).used) for name in matmul.names[:2])

@@ -50,11 +50,10 @@ class Links:
     ) -> float:
         """A node's devices share out what crosses the network, while they pass the rest around."""
         devices, inside, size = self.count(axes), self.inside(axes), int(operand_bytes)
-        if level:
-            inside = math.gcd(inside, devices)
-            devices, inside = (
-                (inside, inside) if level == "inside a node" else (devices // inside, 1)
-            )
+        if level == "inside a node":
+            devices = inside = math.gcd(inside, devices)
+        elif level == "between nodes":
+            devices, inside = devices // math.gcd(inside, devices), 1
         if inside == devices:
             return collective_seconds(self.chip, kind, size, devices) if devices > 1 else 0.0
         nodes = -(-devices // inside)

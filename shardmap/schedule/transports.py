@@ -83,10 +83,8 @@ class Transport:
         hops, sent, senders = [], gathered, 1
         for peers in _levels(name, call):
             # Each peer stands for the devices that it passes tokens on to.
-            reached, usual = (
-                peers.stride * load.held,
-                NODE_FACTOR if peers.stride > 1 else USUAL_FACTOR,
-            )
+            reached = peers.stride * load.held
+            usual = NODE_FACTOR if peers.stride > 1 else USUAL_FACTOR
             room = min(load.tokens_for(gathered * senders, reached, factor, usual), sent)
             gathers = peers.stride > 1 and room >= _WORTH_SELECTING * sent
             hops.append(Hop(peers, None if gathers else room))

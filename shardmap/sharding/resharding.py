@@ -29,9 +29,8 @@ class Step:
         """The shape of one device's block after this step over that many devices."""
         if self.kind in ("all-reduce", "collective-permute"):
             return block
-        size = (
-            block[self.dim] * devices if self.kind == "all-gather" else block[self.dim] // devices
-        )
+        size = block[self.dim]
+        size = size * devices if self.kind == "all-gather" else size // devices
         return (*block[: self.dim], size, *block[self.dim + 1 :])
 
 
