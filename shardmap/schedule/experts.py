@@ -67,6 +67,14 @@ class Buffers:
     def can_overflow(self) -> bool:
         return not (self.has_rows_for_all and self.transport.has_room_for_all)
 
+    def for_any_routing(self, call: MoeCall, tokens: int) -> "Buffers":
+        """The same way, with room for any routing of this many tokens from each device."""
+        load = self.transport.load._replace(
+            tokens=tokens * call.mesh_sizes.count(call.plan.senders)
+        )
+        way = Transport.named(self.transport.name, call, tokens, load, math.inf)
+        return Buffers(way, load.most_rows(self.block, None), self.block, has_rows_for_all=True)
+
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class MoeSchedule(LayerSchedule):
@@ -77,7 +85,6 @@ class MoeSchedule(LayerSchedule):
         experts: how many there are.
         pieces: rows of x. The last may be shorter than the rest.
         buffers: for a piece.
-        roomy: buffers that hold any routing of all the tokens, for second derivatives.
         chunks: with a `capacity_factor`, the tokens that compete for an expert.
         in_step: the axes along which devices take the same number of rounds.
         overlap: whether one piece is sent during another's matmuls.
@@ -88,7 +95,6 @@ class MoeSchedule(LayerSchedule):
     experts: int
     pieces: tuple[slice, ...]
     buffers: Buffers
-    roomy: Buffers
     chunks: tuple[Chunk, ...]
     in_step: Axes
     overlap: bool
@@ -129,7 +135,6 @@ def schedule_moe(call: MoeCall, arrays: MoeArrays) -> MoeSchedule:
         experts=arrays.wo.shape[0],
         pieces=_cut(own, pieces),
         buffers=buffers,
-        roomy=sizes.roomy_buffers(transport.name),
         chunks=tuple(chunks),
         in_step=plan.axes if replicas_in_step else plan.expert + plan.tensor,
         overlap=options.overlap is not False and bool(plan.senders),
@@ -185,12 +190,6 @@ class _Sizes(NamedTuple):
         way, block = Transport.named(transport, self.call, tokens, load, factor), self.block(load)
         rows = load.rows(block, capacity, factor)
         return Buffers(way, rows, block, rows == load.most_rows(block, capacity))
-
-    def roomy_buffers(self, transport: str) -> Buffers:
-        own = max(self.own, 1)
-        load = self.load(own)
-        way, block = Transport.named(transport, self.call, own, load, math.inf), self.block(load)
-        return Buffers(way, load.most_rows(block, None), block, has_rows_for_all=True)
 
     def seconds(self, buffers: Buffers, pieces: int) -> float:
         """Both passes' matmuls, and the traffic that they do not hide."""

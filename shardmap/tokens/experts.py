@@ -109,7 +109,8 @@ class _Rounds(NamedTuple):
         """The same, in one round that has room for any routing."""
         each = (jax.tree.map(operator.itemgetter(span), tokens) for span in self.schedule.pieces)
         tokens = tokens._replace(ids=jnp.concatenate([self._pending(own) for own in each]))
-        whole = self._added(self.schedule.roomy, tokens, weights, first, 0)
+        roomy = self.schedule.buffers.for_any_routing(self.call, len(tokens.x))
+        whole = self._added(roomy, tokens, weights, first, 0)
         return whole._replace(overflowed=first.overflowed), first.overflowed.max()
 
     def _pending(self, tried: ExpertTokens) -> Array:
