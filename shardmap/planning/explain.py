@@ -8,6 +8,7 @@ from ..kernels.hardware import Chip
 from ..kernels.problem import Problem
 from ..schedule.experts import MoeSchedule
 from ..schedule.links import Links
+from ..schedule.trips import Phase
 from ..sharding.layouts import read_spec
 from ..specs import AnySpecs, GemmSpecs, MoeSpecs
 from ..tables import format_bytes, format_table, printable
@@ -17,8 +18,7 @@ from .footprint import Footprint, footprint
 from .models import ModelSizes
 from .plans import Plan
 from .rates import Rates
-from .tracing import Phase, Trace, trace
-from .trips import Trips
+from .tracing import Trace, trace
 
 # How the names of what is sent with the tokens begin.
 _OF_TOKENS = ("x", "y", "dx", "dy", "hidden_mask", "counts", "expert", "dexpert", "taken")
@@ -34,11 +34,9 @@ class Seconds:
     @classmethod
     def of(cls, traced: Trace, phase: Phase, rates: Rates) -> "Seconds":
         """Weights and their gradients are sent during other layers' matmuls."""
-        call, trips = traced.call, None
-        if isinstance(traced.schedule, MoeSchedule):
-            row = (traced.arrays.x.shape[-1] * t.itemsize for t in (call.dtype, call.reduce_dtype))
-            trips = Trips(traced.schedule, rates, *row)
-        filled = trips.rows / trips.schedule.buffers.rows if trips else 1
+        call = traced.call
+        experts = traced.schedule if isinstance(traced.schedule, MoeSchedule) else None
+        filled = experts.buffers.usual_rows / experts.buffers.rows if experts else 1
         compute = sum(
             runs * _matmul_seconds(call, problem, filled, rates)
             for (_, problem), runs in traced.multiplied(phase)
@@ -53,8 +51,9 @@ class Seconds:
             else:
                 whole += seconds
         exposed = rates.exposed(weights, compute)
-        if trips:
-            return cls(compute + trips.copies(phase), exposed + trips.exposed(phase, compute))
+        if experts:
+            exposed += rates.exposed_by_experts(experts, phase, compute)
+            return cls(compute + rates.copies(experts.trips, phase), exposed)
         return cls(compute, exposed + whole + rates.exposed_on_rings(on_rings, compute))
 
     @property

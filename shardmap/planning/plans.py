@@ -28,10 +28,11 @@ from ..quant.recipes import Quant, QuantLike
 from ..schedule.experts import MoeSchedule, PieceChoice
 from ..schedule.overlap import Choice
 from ..schedule.transports import TransportChoice
+from ..schedule.trips import Phase
 from ..sharding.traffic import bytes_sent
 from ..specs import AnySpecs, GemmSpecs, MlpSpecs, MoeSpecs, SpecError
 from ..tables import format_bytes, format_table, printable
-from .tracing import Phase, Trace, trace
+from .tracing import Trace, trace
 
 # The arguments of `plan` that are arrays, for each kind of specs.
 _ARRAYS: dict[type, tuple[str, ...]] = {

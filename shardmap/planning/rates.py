@@ -12,7 +12,9 @@ from typing import NamedTuple
 import jax.numpy as jnp
 
 from ..schedule.cost_model import MATMUL_SECONDS
+from ..schedule.experts import MoeSchedule
 from ..schedule.links import Links
+from ..schedule.trips import THERE, Phase, Trips
 from ..sharding.layouts import Axes
 from ..sharding.traffic import bytes_sent
 
@@ -141,3 +143,17 @@ class Rates:
     def exposed_on_rings(self, traffic: float, matmuls: float) -> float:
         """The same for tokens on a ring, which also cuts the matmuls into less efficient ones."""
         return traffic - RINGS_HIDE * min(traffic, matmuls)
+
+    def exposed_by_experts(self, schedule: MoeSchedule, phase: Phase, matmuls: float) -> float:
+        """The same for tokens on their way to their experts and back."""
+        alone, beside = schedule.trips.seconds(self.links, phase)
+        return alone + self.exposed(beside, matmuls if schedule.overlap else 0)
+
+    def copies(self, trips: Trips, phase: Phase) -> float:
+        """Those of experts' tokens into each buffer, and their sums out of it."""
+        transport, each_row = trips.transport, 2 * THERE[phase] * trips.row_there + trips.row_back
+        routed, moved = transport.load.even_rows * each_row, transport.tokens[-1] * trips.row_back
+        for hop, sent in zip(transport.hops, transport.tokens, strict=False):
+            if hop.room:
+                moved += hop.arriving(sent) * each_row + sent * trips.row_back
+        return trips.pieces * self.memory(routed / self.fitted.routing + moved)

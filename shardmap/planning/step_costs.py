@@ -15,13 +15,12 @@ from ..quant.recipes import Quant
 from ..schedule.experts import MOST_PIECES, MoeSchedule
 from ..schedule.links import Links
 from ..schedule.overlap import MAX_DEVICES
+from ..schedule.trips import Phase
 from ..sharding.layouts import Axes, flat, without
 from ..sharding.moe_planner import MoePlan
 from ..specs import MlpSpecs, spec_axes
 from .models import Attention, ExpertSizes, Matrix, ModelSizes
 from .rates import Rates
-from .tracing import Phase
-from .trips import Trips
 
 # How often memory-bound work reads or writes an array, in the forward and the backward pass.
 _NORM_PASSES = 4, 4  # Over x, for a norm and the residual sum before it.
@@ -186,19 +185,20 @@ class CostAdder:
     ) -> None:
         count, cost, d, parts = self.links.count, self.cost, sizes.width, sizes.parts
         f, held = sizes.hidden // count(plan.tensor), schedule.buffers.transport.load.held
-        trips = Trips(schedule, self.rates, d * self.dtype.itemsize, d * self.reduce_size)
+        rates, trips, rows = self.rates, schedule.trips, schedule.buffers.usual_rows
         pieces, before = len(schedule.pieces), dict(cost.compute)
         # With `again`, the forward pass is repeated as far as the pre-activations.
-        self._multiply((trips.rows, d, parts * f), again, held, pieces)
-        self._multiply((trips.rows, f, d), False, held, pieces)
-        self._activation(pieces * trips.rows * f, parts, again)
+        self._multiply((rows, d, parts * f), again, held, pieces)
+        self._multiply((rows, f, d), False, held, pieces)
+        self._activation(pieces * rows * f, parts, again)
         for phase, seconds in before.items():
-            cost.token_traffic += trips.exposed(phase, cost.compute[phase] - seconds)
-            cost.memory_bound[phase] += trips.copies(phase)
-            cost.sent += trips.sent(phase)
+            matmuls = cost.compute[phase] - seconds
+            cost.token_traffic += rates.exposed_by_experts(schedule, phase, matmuls)
+            cost.memory_bound[phase] += rates.copies(trips, phase)
+            cost.sent += trips.sent(self.links, phase)
         if again:  # Half of the forward pass's trips.
-            cost.token_traffic += trips.exposed("forward", math.inf) / 2
-            cost.memory_bound["backward"] += trips.copies("forward") / 2
+            cost.token_traffic += rates.exposed_by_experts(schedule, "forward", math.inf) / 2
+            cost.memory_bound["backward"] += rates.copies(trips, "forward") / 2
             cost.restored += schedule.buffers.rows * (d + f) * self.dtype.itemsize
         fsdp = without(flat(plan.wo.stored), plan.expert + plan.tensor)
         weights = held * (parts + 1) * d * f

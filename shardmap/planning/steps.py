@@ -13,6 +13,7 @@ from ..arguments.options import MoeOptions
 from ..quant.recipes import Quant, QuantLike
 from ..schedule.experts import MoeSchedule, schedule_moe
 from ..schedule.links import Links
+from ..schedule.trips import Phase
 from ..sharding.moe_planner import MoePlan
 from ..specs import MlpSpecs, MoeSpecs
 from ..tables import format_bytes, format_table
@@ -21,7 +22,6 @@ from .footprint import Footprint, footprint, footprint_of_experts
 from .models import ExpertSizes, Model, ModelSizes
 from .rates import Rates
 from .step_costs import Cost, CostAdder, Roles
-from .tracing import Phase
 
 # MaxText's policies, from the one that saves the most. docs/explain.md says what each saves.
 SAVING_PREACTS = ("minimal_with_context", "minimal")

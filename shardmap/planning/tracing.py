@@ -4,7 +4,7 @@ import dataclasses
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterable
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, Literal
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -21,8 +21,7 @@ from ..kernels.problem import Problem, Results
 from ..schedule.dense import MlpSchedule, schedule_mlp
 from ..schedule.experts import MoeSchedule, schedule_moe
 from ..schedule.gemm import GemmSchedule, schedule_gemm
-
-type Phase = Literal["forward", "backward"]
+from ..schedule.trips import Phase
 
 
 @dataclasses.dataclass(frozen=True)

@@ -15,7 +15,8 @@ from ..specs import make_spec
 from .buffers import USUAL_FACTOR, Load
 from .cost_model import matmul_seconds
 from .layer import LayerMatmuls, LayerSchedule, scales_need_pairs
-from .transports import TRIPS, Transport, TransportChoice, choose_transport, links_of
+from .transports import Transport, TransportChoice, choose_transport, links_of
+from .trips import Phase, Trips
 
 LATER_ROUNDS = "shardmap.later_rounds"  # The scope of their loop, in a profile or an audit.
 MOST_PIECES = 4  # That share one matmul for a weight's gradient, and so are all held until then.
@@ -64,6 +65,11 @@ class Buffers:
         return self.transport.load.even_rows
 
     @property
+    def usual_rows(self) -> int:
+        """The same with its padding, which is half a block for each expert on average."""
+        return min(self.even_rows + self.transport.load.held * self.block // 2, self.rows)
+
+    @property
     def can_overflow(self) -> bool:
         return not (self.has_rows_for_all and self.transport.has_room_for_all)
 
@@ -85,6 +91,7 @@ class MoeSchedule(LayerSchedule):
         experts: how many there are.
         pieces: rows of x. The last may be shorter than the rest.
         buffers: for a piece.
+        trips: what the pieces send.
         chunks: with a `capacity_factor`, the tokens that compete for an expert.
         in_step: the axes along which devices take the same number of rounds.
         overlap: whether one piece is sent during another's matmuls.
@@ -95,6 +102,7 @@ class MoeSchedule(LayerSchedule):
     experts: int
     pieces: tuple[slice, ...]
     buffers: Buffers
+    trips: Trips
     chunks: tuple[Chunk, ...]
     in_step: Axes
     overlap: bool
@@ -115,13 +123,14 @@ def schedule_moe(call: MoeCall, arrays: MoeArrays) -> MoeSchedule:
     own, chunk = sizes.own, _longest(sizes.own, options.chunks)
     transport = choose_transport(call, chunk, sizes.load(chunk), sizes.row_bytes)
     pieces, why_pieces = _choose_pieces(sizes, transport.name)
+    spans = _cut(own, pieces)
     buffers = sizes.buffers(transport.name, _longest(own, pieces), options.buffer_factor)
     if (total := max(buffers.rows, buffers.transport.load.assignments)) >= 2**31:
         raise ValueError(f"x would send {total} rows to one device's experts. Use more chunks.")
     chunks: Sequence[Chunk] = ()
     if (factor := options.capacity_factor) is not None:
-        spans = _cut(own, options.chunks)
-        chunks = [Chunk(s, sizes.load(s.stop - s.start).capacity(factor)) for s in spans]
+        cuts = _cut(own, options.chunks)
+        chunks = [Chunk(s, sizes.load(s.stop - s.start).capacity(factor)) for s in cuts]
 
     # A later round may gather weights over the replicas. A TPU is not known to let them part ways.
     replicas_in_step = call.quant.has_two_forms or call.platform == "tpu"
@@ -133,8 +142,9 @@ def schedule_moe(call: MoeCall, arrays: MoeArrays) -> MoeSchedule:
         preact_spec=make_spec([plan.replicas + plan.expert, *gate_up, plan.tensor]),
         transport=transport,
         experts=arrays.wo.shape[0],
-        pieces=_cut(own, pieces),
+        pieces=spans,
         buffers=buffers,
+        trips=Trips.of(call, arrays, buffers.transport, len(spans)),
         chunks=tuple(chunks),
         in_step=plan.axes if replicas_in_step else plan.expert + plan.tensor,
         overlap=options.overlap is not False and bool(plan.senders),
@@ -196,21 +206,23 @@ class _Sizes(NamedTuple):
         call, links, load = self.call, links_of(self.call), buffers.transport.load
         _, f, d = self.arrays.wo.shape
         f, parts = f // call.mesh_sizes.count(call.plan.tensor), self.arrays.parts
-        rows = load.even_rows + load.held * buffers.block // 2  # With the usual padding.
 
-        def matmul(columns: int, rows: int) -> float:
-            more = (load.held - 1) * d * columns * call.dtype.itemsize
-            return matmul_seconds(links.chip, (rows, d, columns), call.dtype, more)
+        def both_weights(rows: int) -> float:
+            others = (load.held - 1) * d * call.dtype.itemsize  # For each column of a weight.
+            return sum(
+                matmul_seconds(links.chip, (rows, d, n), call.dtype, others * n)
+                for n in (parts * f, f)
+            )
 
-        wide, narrow = matmul(parts * f, rows), matmul(f, rows)
-        gradients = matmul(parts * f, pieces * rows) + matmul(f, pieces * rows)
-        second_hop = buffers.transport.seconds(links, self.row_bytes, only="inside a node")
-        trip = buffers.transport.seconds(links, self.row_bytes) - second_hop
-        # The first piece's x and dy, and the last one's y, have nothing to run beside. Nor has a
-        # second hop.
-        forward = 2 * trip + max(pieces * (wide + narrow), 2 * (pieces - 1) * trip)
-        backward = trip + max(pieces * (wide + narrow) + gradients, (3 * pieces - 1) * trip)
-        return forward + backward + TRIPS * pieces * second_hop
+        forward = pieces * both_weights(buffers.usual_rows)
+        backward = forward + both_weights(pieces * buffers.usual_rows)
+        trips = Trips.of(call, self.arrays, buffers.transport, pieces)
+
+        def with_traffic(phase: Phase, matmuls: float) -> float:
+            alone, beside = trips.seconds(links, phase)
+            return alone + max(matmuls, beside)
+
+        return with_traffic("forward", forward) + with_traffic("backward", backward)
 
 
 def _choose_pieces(sizes: _Sizes, transport: str) -> tuple[int, str]:

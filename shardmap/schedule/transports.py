@@ -14,7 +14,7 @@ from ..sharding.moe_planner import TokenPlan
 from .buffers import NODE_FACTOR, USUAL_FACTOR, Load
 from .links import Links
 
-TRIPS = 5  # x is sent twice, and y, dy and dx once.
+_TRIPS = 5  # x is sent twice, and y, dy and dx once.
 _WORTH_SELECTING = 0.9  # With room for more of the tokens than this, a node is sent them all.
 _SMALL_GATHER = 2**27  # Bytes. Up to here, gathered tokens are no reason for another transport.
 _NVLINK = 100e9  # Bytes a second. A slower link between GPUs is PCIe.
@@ -129,13 +129,10 @@ class Transport:
             kind = "all-gather" if gathers else "ragged-all-to-all"
             yield Transfer(kind, self.gathered * self.load.k, axes)
 
-    def seconds(self, links: Links, row_bytes: int, only: Level | None = None) -> float:
-        """One trip's collectives, or `only` those at one level."""
-        return sum(
-            links.seconds(t.kind, t.rows * row_bytes, t.axes, t.level)
-            for t in self.transfers(links)
-            if only in (None, t.level)
-        )
+    def seconds(self, links: Links, row_bytes: int) -> float:
+        """One trip's collectives."""
+        each = self.transfers(links)
+        return sum(links.seconds(t.kind, t.rows * row_bytes, t.axes, t.level) for t in each)
 
     def cost(self, links: Links, row_bytes: int) -> float:
         """One trip's seconds, with the routing that goes along, and the copies into each buffer."""
@@ -176,7 +173,7 @@ def choose_transport(call: MoeCall, own: int, load: Load, row_bytes: int) -> Tra
     if load.tokens <= max(2 * USUAL_FACTOR * load.even_rows, _SMALL_GATHER / row_bytes):
         names.insert(0, "gather")
     each = (Transport.named(name, call, own, load, options.buffer_factor) for name in names)
-    seconds = {one.name: TRIPS * one.cost(links, row_bytes) for one in each}
+    seconds = {one.name: _TRIPS * one.cost(links, row_bytes) for one in each}
     fastest = sorted(seconds, key=seconds.__getitem__)
     if not call.modelled:
         return TransportChoice(fastest[0], "no sizes were given, and it suits few tokens")

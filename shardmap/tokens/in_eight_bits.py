@@ -14,17 +14,9 @@ from ..call import MoeCall
 from ..kernels.problem import Operand, OperandLike
 from ..kernels.quantized import Quantized, maxima
 from ..quant.recipes import Kind
-from .route import Route
 from .routing import Routing
 
 type Tokens = Array | Quantized
-
-
-def at_home(call: MoeCall, route: Route, x: Array) -> Tokens:
-    """x as a forward pass sends it. A scale needs all of its row."""
-    has_rows = not any(step.dim for step in route.plan.x.gather.steps)
-    own = _by_rows(call, "y", x) if has_rows else None
-    return x if own is None else own
 
 
 def each(send: Callable[[str, Array], Array], name: str, x: Tokens) -> Tokens:
@@ -43,7 +35,7 @@ def in_rows(
     dispatch, by_rows, by_columns = functools.partial(routing.dispatch, name), None, None
     for kind in kinds:
         target = call.quant.activation_format(kind, is_cotangent=name == "dy")
-        if kind != "dw" and (own := _by_rows(call, kind, x)) is not None:
+        if kind != "dw" and isinstance(own := for_matmul(call, kind, x), Quantized):
             by_rows = jax.tree.map(dispatch, own)
         elif kind == "dw" and target and call.quant.tile_size and routing.is_one_gather:
             # From sources that it cannot tell are the same, XLA fuses each gather into its reader,
@@ -56,7 +48,7 @@ def in_rows(
     return Operand(dispatch(x), by_rows=by_rows, by_columns=by_columns)
 
 
-def _by_rows(call: MoeCall, kind: Kind, x: Array) -> Quantized | None:
-    """None unless this matmul is in 8 bits, with scales that no two tokens share."""
+def for_matmul(call: MoeCall, kind: Kind, x: Array) -> Tokens:
+    """Quantised if this matmul is in 8 bits, with scales that no two tokens share."""
     own = x if call.quant.per_tensor else call.quantizer.ready(kind, 0, x)
-    return own if isinstance(own, Quantized) else None
+    return own if isinstance(own, Quantized) else x

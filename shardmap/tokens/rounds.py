@@ -80,7 +80,7 @@ def run_round(
         for span, route in zip(spans, routes, strict=True)
     ]
     live = _Live(tokens, overflowed, sums, *({} for _ in _Live._fields[3:]))
-    pipeline = _Pipeline(call, schedule.overlap, halves, pieces, weights, saved, live)
+    pipeline = _Pipeline(call, schedule, halves, pieces, weights, saved, live)
     if halves.gradients is None:
         pipeline.forward()
     else:
@@ -145,7 +145,7 @@ class _Pipeline:
     """`kept` collects the pre-activations of a forward pass."""
 
     call: MoeCall
-    overlap: bool
+    schedule: MoeSchedule
     halves: Halves
     pieces: Sequence[_Piece]
     weights: Weights
@@ -155,7 +155,7 @@ class _Pipeline:
 
     def forward(self) -> None:
         """The next piece is sent beside the first matmul, and the one before returns beside y's."""
-        last, overlap = len(self.pieces) - 1, self.overlap
+        last, overlap = len(self.pieces) - 1, self.schedule.overlap
         for number in range(last + 1):
             self.await_x(number)
             if last:
@@ -180,7 +180,7 @@ class _Pipeline:
 
         dy is sent first, and x only as dy is done with, unless the pre-activations need it.
         """
-        overlap, recomputes = self.overlap, self.saved is None
+        overlap, recomputes = self.schedule.overlap, self.saved is None
 
         def send_one_x() -> None:
             if overlap and (waiting := [n for n in batch if n not in self.live.x]):
@@ -245,9 +245,8 @@ class _Pipeline:
         piece = self.pieces[number]
         route = piece.route
         home = self.live.tokens.x[piece.span].astype(self.call.dtype)
-        reads_plain = self.on_inputs or any(a is not None for a in self.weights.lora.wi_a)
-        is_plain = reads_plain or self.halves.gradients is not None
-        x = home if is_plain else in_eight_bits.at_home(self.call, route, home)
+        in_8_bits = self.schedule.trips.row_in_8_bits and self.halves.gradients is None
+        x = in_eight_bits.for_matmul(self.call, "y", home) if in_8_bits else home
         x = each(functools.partial(route.there, hops=FIRST_HOP), "x", each(route.gather, "x", x))
         if route.routing.exchanged:
             piece.arrived_x, x = x, self.dispatch_x(route, x)

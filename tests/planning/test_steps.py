@@ -87,6 +87,23 @@ def test_the_formulas_agree_with_the_traced_plan(model, mesh, options):
     assert compute == pytest.approx(sum(s.compute for s in traced.seconds.values()), rel=0.05)
 
 
+@pytest.mark.parametrize("quant", ["fp8", "fp8_block"])
+def test_the_formulas_count_tokens_that_are_sent_in_8_bits(quant):
+    given, settings = layout(MOE, expert=8), training(transport="all_to_all", quant=quant)
+    [(_, cost)] = StepModel(*given).layer_costs(settings)
+    [traced] = LayoutReport.of(*given, settings).layers
+    assert cost.sent == pytest.approx(traced.plan.bytes, rel=0.01)
+
+
+def test_no_matmul_hides_a_second_hop(monkeypatch):
+    monkeypatch.setitem(FITTED, "gpu", FITTED["gpu"]._replace(contention=0))
+    wide = Model(ModelSizes(4096, 0, 0), ExpertSizes(4096, 65536, experts=16, top_k=2))
+    settings = training(16, transport="two_level", chunks=32, overlap=True)
+    step = StepModel(*layout(wide, expert=16)).step(settings)
+    with_no_padding = 5 * 8192 * 2 * 7 / 8 * 4096 * 2 / 360e9
+    assert step.seconds["token_traffic"] > with_no_padding
+
+
 def test_the_parts_of_a_step(monkeypatch):
     monkeypatch.setitem(KERNELS, "h100", Kernels(0.8, 0.7, 0.5, 0.9, hides_stores=True))
     monkeypatch.setitem(FITTED, "gpu", Fitted(sustained=0.75, contention=0, routing=1))
