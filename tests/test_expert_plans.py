@@ -44,6 +44,15 @@ def test_auto_takes_the_transport_that_is_modelled_fastest(devices, k, chip, tra
         assert sent == 5 * 7 * 4096 * 2048 * 2 * (k / 8 if transport == "ragged" else 1)
 
 
+def test_ragged_is_listed_as_the_all_gather_that_it_is_across_gpu_nodes():
+    found = plan(32, transport="ragged", overlap=False)
+    assert {c.kind for c in found if c.array in TOKENS} == {"all-gather"}
+    assert sum(c.bytes for c in found if c.array in TOKENS) == 5 * 31 * 4096 * 8 * 2048 * 2
+    assert found.transport.reason.endswith("an all-gather across nodes of 8")
+    on_a_tpu = plan(32, chip="v5p", transport="ragged")
+    assert {c.kind for c in on_a_tpu if c.array in TOKENS} == {"ragged-all-to-all"}
+
+
 def test_a_token_crosses_the_network_once_for_each_other_node():
     far = [c for c in plan(32) if c.level == "between nodes" and c.array in TOKENS]
     assert sum(c.bytes for c in far) == 5 * 3 * 4096 * 2048 * 2

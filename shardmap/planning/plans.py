@@ -27,7 +27,7 @@ from ..kernels.tiles import Tiles
 from ..quant.recipes import Quant, QuantLike
 from ..schedule.experts import MoeSchedule, PieceChoice
 from ..schedule.overlap import Choice
-from ..schedule.transports import TransportChoice
+from ..schedule.transports import TransportChoice, ragged_is_gathered
 from ..schedule.trips import Phase
 from ..sharding.traffic import bytes_sent
 from ..specs import AnySpecs, GemmSpecs, MlpSpecs, MoeSpecs, SpecError
@@ -56,6 +56,7 @@ class Collective:
             weights' scales, and `"wi_scale"` those of a stored `wi`.
         kind: `"all-gather"`, `"reduce-scatter"`, `"all-reduce"`, `"collective-permute"`,
             `"all-to-all"` or `"ragged-all-to-all"`, whose size is that under an even routing.
+            Across GPU nodes XLA runs that one as an all-gather, and it is listed so.
         axes: the mesh axes, from major to minor.
         dtype: the type in which it is sent.
         shape: one device's operand, or None if `plan` was given no arrays.
@@ -125,6 +126,8 @@ class Plan:
         collectives, products, call = [], [], traced.call
         for phase in traced.events:
             for sent, runs in traced.sent(phase):
+                if sent.kind == "ragged-all-to-all" and ragged_is_gathered(call):
+                    sent = sent._replace(kind="all-gather")
                 devices = sent.peers or call.mesh_sizes.count(sent.axes)
                 total = runs * bytes_sent(sent.kind, sent.operand_bytes, devices)
                 collectives.append(Collective(phase, *sent[:5], total, runs, sent.level))

@@ -124,9 +124,7 @@ class Transport:
             kind, rows = ("all-to-all", hop.arriving(sent)) if hop.room else ("all-gather", sent)
             yield Transfer(kind, rows, hop.peers.axes, hop.peers.level)
         if axes := self.ragged_axes:
-            # Across GPU nodes, XLA gathers each device's whole sorted buffer.
-            gathers = links.chip.platform == "gpu" and links.inside(axes) < links.count(axes)
-            kind = "all-gather" if gathers else "ragged-all-to-all"
+            kind = "all-gather" if _gathers_ragged(links, axes) else "ragged-all-to-all"
             yield Transfer(kind, self.gathered * self.load.k, axes)
 
     def seconds(self, links: Links, row_bytes: int) -> float:
@@ -152,12 +150,25 @@ def links_of(call: MoeCall) -> Links:
     return dataclasses.replace(links, node=call.expert_options.node_size or links.node)
 
 
+def ragged_is_gathered(call: MoeCall) -> bool:
+    """Whether a ragged all-to-all is known to run as an all-gather."""
+    device, axes = call.dispatcher.device, call.plan.exchange.exchanged
+    return bool(device and device.chip) and _gathers_ragged(links_of(call), axes)
+
+
+def _gathers_ragged(links: Links, axes: Axes) -> bool:
+    """Across GPU nodes, XLA gathers each device's whole sorted buffer."""
+    return links.chip.platform == "gpu" and links.inside(axes) < links.count(axes)
+
+
 def choose_transport(call: MoeCall, own: int, load: Load, row_bytes: int) -> TransportChoice:
     options, axes, links = call.expert_options, call.plan.exchange.exchanged, links_of(call)
     if options.transport != "auto":
         reason = f"transport={options.transport!r}"
         if options.transport == "two_level" and len(_levels("two_level", call)) == 1:
             reason += f", which needs one exchange here, with {links.node} devices in a node"
+        if options.transport == "ragged" and ragged_is_gathered(call):
+            reason += f", which XLA runs as an all-gather across nodes of {links.node}"
         return TransportChoice(options.transport, reason)
     if not axes:
         return TransportChoice("gather", "no expert axis shards the tokens")
