@@ -2,11 +2,14 @@
 
 import contextlib
 import contextvars
+import dataclasses
+import functools
 import math
 from collections import Counter
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from typing import Literal, NamedTuple
 
+import jax
 import jax.numpy as jnp
 
 from ..sharding.layouts import Axes
@@ -38,9 +41,9 @@ class Sent(NamedTuple):
         return math.prod(self.shape) * jnp.dtype(self.dtype).itemsize
 
 
-def record(event: Hashable) -> None:
-    if (events := _EVENTS.get()) is not None:
-        events[event] += 1
+def record(event: Hashable, times: int = 1) -> None:
+    if times and (events := _EVENTS.get()) is not None:
+        events[event] += times
 
 
 @contextlib.contextmanager
@@ -59,5 +62,29 @@ def repeated(times: int) -> Iterator[None]:
     """For the body of a loop, which is traced once and runs this often."""
     with recording() as inner:
         yield
-    if times and (outer := _EVENTS.get()) is not None:
-        outer.update({event: count * times for event, count in inner.items()})
+    for event, count in inner.items():
+        record(event, count * times)
+
+
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True)
+class _Recorded:
+    events: tuple[tuple[Hashable, int], ...]
+
+
+def traced_once[R](function: Callable[..., R], static_argnums: tuple[int, ...]) -> Callable[..., R]:
+    """`function` under an inlined `jit`. A call that reuses a trace records its events again."""
+
+    @functools.partial(jax.jit, static_argnums=static_argnums, inline=True)
+    def with_events(*args: object) -> tuple[R, _Recorded]:
+        with recording() as events:
+            result = function(*args)
+        return result, _Recorded(tuple(events.items()))
+
+    def call(*args: object) -> R:
+        result, recorded = with_events(*args)
+        for event, count in recorded.events:
+            record(event, count)
+        return result
+
+    return call

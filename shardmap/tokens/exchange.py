@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import operator
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
@@ -13,6 +14,7 @@ from ..schedule.transports import Hop
 from .routing import take
 
 
+@jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Exchange:
     """Sends each token once to every peer that it has an expert behind, while there is room.
@@ -25,7 +27,7 @@ class Exchange:
         overflows: whether a token found no room.
     """
 
-    peers: Peers
+    peers: Peers = dataclasses.field(metadata={"static": True})
     source: Array | None = None
     places: Array | None = None
     overflows: Array | bool = False

@@ -26,7 +26,7 @@ from ..sharding.layouts import without
 from .choices import cleaned, counted, within_capacity
 from .flow import Down, Halves, Mapped, Sums, Up, WeightGradients, Weights
 from .rounds import ExpertTokens, Outcome, run_round
-from .route import Route
+from .route import find_route
 
 
 @dataclasses.dataclass(frozen=True)
@@ -115,7 +115,7 @@ class _Rounds(NamedTuple):
 
     def _pending(self, tried: ExpertTokens) -> Array:
         """The ids that a piece's last round left. It is routed again, so that no round need say."""
-        route = Route.of(self.call, self.schedule.buffers, tried.ids, tried.weights)
+        route = find_route(self.call, self.schedule.buffers, tried.ids, tried.weights)
         return jnp.where(route.has_run(), self.schedule.experts, tried.ids)
 
     def _added(

@@ -26,7 +26,7 @@ from . import in_eight_bits
 from .expert_bias import ExpertBias
 from .flow import Block, Halfway, Halves, OverBlocks, Sums, WeightGradients, Weights
 from .in_eight_bits import Tokens, each
-from .route import FIRST_HOP, LATER_HOPS, Route
+from .route import FIRST_HOP, LATER_HOPS, Route, find_route
 from .routing import weighted_sum
 
 _F32 = jnp.dtype(jnp.float32)
@@ -70,7 +70,7 @@ def run_round(
 ) -> tuple[Outcome, Preacts | None]:
     """Also the pre-activations that `up` kept. `tokens.ids` has E for no expert."""
     # Every piece is routed now, so that XLA can send all their choices together.
-    routes = [Route.of(call, buffers, tokens.ids[span], tokens.weights[span]) for span in spans]
+    routes = [find_route(call, buffers, tokens.ids[span], tokens.weights[span]) for span in spans]
     overflowed = jnp.zeros(len(spans), jnp.int32)
     if buffers.can_overflow:
         own = jnp.stack([route.overflows for route in routes]).astype(jnp.int32)

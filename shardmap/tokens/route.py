@@ -1,7 +1,9 @@
 """The whole way of one piece of tokens, in one round: gathers, hops, and the experts' rows."""
 
 import dataclasses
+import functools
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -9,6 +11,7 @@ from jax.typing import DTypeLike
 
 from ..call import MoeCall
 from ..comm.collectives import reshard
+from ..comm.recording import traced_once
 from ..kernels.varying import vary
 from ..schedule.experts import Buffers
 from ..sharding.layouts import without
@@ -20,6 +23,7 @@ ALL_HOPS = slice(None)
 FIRST_HOP, LATER_HOPS = slice(1), slice(1, None)  # Of two, the first crosses the network.
 
 
+@jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Route:
     """Tokens are *at home*, then *gathered*, and have *arrived* once they have made every hop.
@@ -35,39 +39,14 @@ class Route:
         overflows: whether a choice found no room in one of this device's buffers.
     """
 
-    call: MoeCall
-    buffers: Buffers
+    call: MoeCall = dataclasses.field(metadata={"static": True})
+    buffers: Buffers = dataclasses.field(metadata={"static": True})
     exchanges: tuple[Exchange, ...]
     routing: Routing
     gathered_ids: Array
     gathered_weights: Array
     weights: Array
     overflows: Array
-
-    @classmethod
-    def of(cls, call: MoeCall, buffers: Buffers, ids: Array, weights: Array) -> "Route":
-        """From the choices at home. `ids` has E for no expert."""
-        transport, axes = buffers.transport, frozenset(call.plan.axes)
-        gather = transport.plan.choices.gather
-        ids = vary(reshard("expert_ids", gather, ids), axes)
-        weights = vary(reshard("expert_weights", gather, weights.astype(jnp.float32)), axes)
-
-        slots, reach = _slots(call, buffers, ids)
-        exchanges, arrived = [], weights
-        for hop in transport.hops:
-            behind_each = reach // hop.peers.count
-            exchanges.append(Exchange.of(hop, slots // behind_each))
-            # In one array, where 0 is no expert. f32 holds these whole numbers exactly.
-            both = jnp.concatenate([(slots + 1).astype(jnp.float32), arrived], 1)
-            numbers, arrived = jnp.split(exchanges[-1].there("choices", both), 2, 1)
-            slots = _within(numbers.astype(jnp.int32) - 1, hop.peers.index(), behind_each)
-            reach = behind_each
-        routing = Routing.of(buffers, slots)
-        arrived = jnp.where(routing.kept, arrived, 0)
-        overflows = ((slots < reach) & ~routing.kept).any()
-        for exchange in exchanges:
-            overflows |= exchange.overflows
-        return cls(call, buffers, tuple(exchanges), routing, ids, weights, arrived, overflows)
 
     @property
     def plan(self) -> TokenPlan:
@@ -100,6 +79,35 @@ class Route:
     def has_run(self) -> Array:
         """For each choice at home, whether it found room."""
         return reshard("taken", self.plan.choices.reduce, self.taken()) > 0
+
+
+@functools.partial(traced_once, static_argnums=(0, 1))
+def find_route(call: MoeCall, buffers: Buffers, ids: Array, weights: Array) -> Route:
+    """From the choices at home. `ids` has E for no expert.
+
+    Every piece and round of both passes is routed alike, so they share one trace.
+    """
+    transport, axes = buffers.transport, frozenset(call.plan.axes)
+    gather = transport.plan.choices.gather
+    ids = vary(reshard("expert_ids", gather, ids), axes)
+    weights = vary(reshard("expert_weights", gather, weights.astype(jnp.float32)), axes)
+
+    slots, reach = _slots(call, buffers, ids)
+    exchanges, arrived = [], weights
+    for hop in transport.hops:
+        behind_each = reach // hop.peers.count
+        exchanges.append(Exchange.of(hop, slots // behind_each))
+        # In one array, where 0 is no expert. f32 holds these whole numbers exactly.
+        both = jnp.concatenate([(slots + 1).astype(jnp.float32), arrived], 1)
+        numbers, arrived = jnp.split(exchanges[-1].there("choices", both), 2, 1)
+        slots = _within(numbers.astype(jnp.int32) - 1, hop.peers.index(), behind_each)
+        reach = behind_each
+    routing = Routing.of(buffers, slots)
+    arrived = jnp.where(routing.kept, arrived, 0)
+    overflows = ((slots < reach) & ~routing.kept).any()
+    for exchange in exchanges:
+        overflows |= exchange.overflows
+    return Route(call, buffers, tuple(exchanges), routing, ids, weights, arrived, overflows)
 
 
 def _slots(call: MoeCall, buffers: Buffers, ids: Array) -> tuple[Array, int]:

@@ -164,6 +164,7 @@ class Routing:
         return vary(lax.empty((rows, *like.shape[1:]), like.dtype), varying_axes(self))
 
 
+@functools.partial(jax.jit, inline=True)  # Indexing is slow to trace, and shapes recur.
 def take(x: Array, rows: Array) -> Array:
     """These rows of `x`, with zeros for those past its end."""
     return x.at[rows].get(mode="fill", fill_value=0)
