@@ -22,6 +22,7 @@ from .specs import make_spec
 
 type Preacts = tuple[Parts, ...]  # For each block of tokens.
 type Gradients = Mapping[str, object]  # By the names of the arrays. One that is left out has none.
+type _Results = tuple[Array, Counts | None, Preacts | None]  # The fields of `Forward`.
 
 
 class ArrayFields(Protocol):
@@ -70,25 +71,29 @@ class Passes[Arrays: ArrayFields]:
     def on(self, mesh: AnyMesh) -> Callable[[Arrays], Forward]:
         """The function of whole arrays, which JAX differentiates with `backward`."""
         region = Region(mesh, manual_axes_for(mesh))
-        function = jax.custom_vjp(lambda arrays: self._forward(region, arrays, keep_preact=False))
+        # JAX traces the function and then its forward rule. If that keeps nothing, they are one.
+        plain = self._forward(region, keep_preact=False)
+        keeping = self._forward(region, keep_preact=True) if self.preact_names else plain
+        function = jax.custom_vjp(lambda arrays: Forward(*plain(arrays)))
         function.defvjp(
-            functools.partial(self._forward_rule, region),
+            functools.partial(self._forward_rule, keeping),
             functools.partial(self._backward_rule, region),
             symbolic_zeros=True,
         )
         return function
 
-    def _forward(self, region: "Region", arrays: Arrays, keep_preact: bool) -> Forward:
-        def body(local: Arrays) -> tuple[Array, Counts | None, Preacts | None]:
+    def _forward(self, region: "Region", keep_preact: bool) -> Callable[[Arrays], _Results]:
+        def body(local: Arrays) -> _Results:
             y, counts, preacts = self.forward(local, keep_preact)
             return y, counts, preacts
 
-        out_specs = self.y_spec, P(), self.preact_spec
-        return Forward(*region.on_each_device(body, (self.specs,), out_specs)(arrays))
+        return region.on_each_device(body, (self.specs,), (self.y_spec, P(), self.preact_spec))
 
-    def _forward_rule(self, region: "Region", primals: Arrays) -> tuple[Forward, object]:
+    def _forward_rule(
+        self, forward: Callable[[Arrays], _Results], primals: Arrays
+    ) -> tuple[Forward, object]:
         arrays = custom_vjp_primal_tree_values(primals)
-        y, counts, preacts = self._forward(region, arrays, keep_preact=bool(self.preact_names))
+        y, counts, preacts = forward(arrays)
         for name in self.preact_names:
             preacts = checkpoint_name(preacts, name)
         # Residuals are pytrees of arrays, so names are passed as the keys of a dict with none.
@@ -138,9 +143,9 @@ class Region(NamedTuple):
         An argument's `reduced` axes vary inside, and a result's `unreduced` ones are not summed.
         """
 
-        @shielded_now
         def with_partial_sums(*args: object) -> R:
-            return jax.tree.map(_leaving, out_specs, body(*jax.tree.map(_entering, args)))
+            results = shielded_now(body)(*jax.tree.map(_entering, args))
+            return jax.tree.map(_leaving, out_specs, results)
 
         if not self.axes:
             return with_partial_sums
