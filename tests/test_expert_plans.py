@@ -2,6 +2,7 @@
 
 import math
 
+import jax
 import numpy as np
 import pytest
 from hypothesis import given
@@ -100,6 +101,14 @@ def test_a_random_even_routing_fits_the_default_buffers(tokens, k, devices, bloc
     sizes = np.bincount(ids.ravel(), minlength=64)[: load.held]
     assert (sizes + -sizes % block).sum() <= load.rows(block, None, None)
     assert (ids < load.held).any(1).sum() <= load.tokens_for(tokens, load.held, None, 1.5)
+
+
+def test_the_tensor_scales_of_nvfp4_are_listed_where_whole_experts_are_gathered():
+    w = jax.eval_shape(lambda w: shardmap.quantize(w, "nvfp4"), np.zeros((8, 32, 32), "float32"))
+    specs = MoeSpecs(x=jax.P("f"), wi=jax.P(("e", "f")), wo=jax.P(("e", "f")), hidden=jax.P("e"))
+    found = shardmap.plan(specs, {"f": 2, "e": 4}, (16, 32), w, w, (16, 2))
+    scales = [(c.dtype, c.shape) for c in found.forward if c.array == "wo_scale"]
+    assert scales == [("float8_e4m3fn", (1, 2, 32)), ("float32", (1, 1, 1))]
 
 
 def test_a_plan_with_no_arrays_and_one_with_a_stray_option():

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.typing import ArrayLike
+from jax.typing import ArrayLike, DTypeLike
 
 from ..kernels.problem import FLOATS
 from ..kernels.quantized import E2M1, E4M3, E8M0, EIGHT_BITS, Quantized, TwiceScaled, scale_shape
@@ -35,6 +35,12 @@ class Shaped:
 
     def reshape(self, shape: tuple[int, ...]) -> "Shaped":
         return Shaped(shape, self.dtype)
+
+    def astype(self, dtype: DTypeLike) -> "Shaped":
+        return Shaped(self.shape, jnp.dtype(dtype))
+
+    def __mul__(self, other: "Shaped") -> "Shaped":
+        return Shaped(np.broadcast_shapes(self.shape, other.shape), self.dtype)
 
 
 def reduced_axes(x: object) -> frozenset[str]:

@@ -350,10 +350,8 @@ def _stand_in(value: object, dtype: DTypeLike = jnp.bfloat16) -> object:
     if isinstance(value, Mapping):
         return {name: _stand_in(each) for name, each in value.items()}
     if hasattr(value, "qvalue"):
-        own = {name: _stand_in(getattr(value, name)) for name in ("qvalue", "scale")}
-        rest = {
-            name: getattr(value, name) for name in ("block", "zero_point") if hasattr(value, name)
-        }
+        own = {n: _stand_in(getattr(value, n, None)) for n in ("qvalue", "scale", "tensor_scale")}
+        rest = {n: getattr(value, n) for n in ("block", "zero_point") if hasattr(value, n)}
         return types.SimpleNamespace(**own, **rest)
     if isinstance(value, tuple | list):
         if not all(isinstance(size, int | np.integer) for size in value):
