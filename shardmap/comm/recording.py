@@ -3,7 +3,6 @@
 import contextlib
 import contextvars
 import dataclasses
-import functools
 import math
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterator
@@ -75,14 +74,16 @@ class _Recorded:
 def traced_once[R](function: Callable[..., R], static_argnums: tuple[int, ...]) -> Callable[..., R]:
     """`function` under an inlined `jit`. A call that reuses a trace records its events again."""
 
-    @functools.partial(jax.jit, static_argnums=static_argnums, inline=True)
     def with_events(*args: object) -> tuple[R, _Recorded]:
         with recording() as events:
             result = function(*args)
         return result, _Recorded(tuple(events.items()))
 
+    with_events.__name__ = function.__name__  # As a profile shows it.
+    jitted = jax.jit(with_events, static_argnums=static_argnums, inline=True)
+
     def call(*args: object) -> R:
-        result, recorded = with_events(*args)
+        result, recorded = jitted(*args)
         for event, count in recorded.events:
             record(event, count)
         return result
