@@ -2,30 +2,18 @@
 
 import weakref
 from collections.abc import Sequence
-from typing import TypedDict, Unpack
+from typing import Unpack
 
 import jax.numpy as jnp
 from flax import nnx
-from jax.typing import DTypeLike
 
-from ..arguments.options import Options, Overlap, Save
+from ..arguments.options import Options
 from ..comm.meshes import AnyMesh, find_mesh
 from ..specs import MlpSpecs, SpecError
 from . import classes
 from .calls import Settings
 from .linears import describe
-from .record import Block, Record
-
-
-class AdoptOptions(TypedDict, total=False):
-    """The keywords of `mlp` that a module's call does not settle."""
-
-    backend: str
-    interpret: bool
-    overlap: Overlap
-    save: Save
-    chunks: int
-    reduce_dtype: DTypeLike | None
+from .record import Block, MlpOptions, Record
 
 
 class Adoption:
@@ -59,7 +47,7 @@ def adopt(
     *,
     strict: bool = False,
     mesh: AnyMesh | None = None,
-    **options: Unpack[AdoptOptions],
+    **options: Unpack[MlpOptions],
 ) -> Adoption:
     """In place, runs each gated MLP of three `nnx.Linear`s in `model` on `shardmap.mlp`.
 
@@ -82,7 +70,7 @@ def adopt(
         raise TypeError(f"model is a {type(model).__name__}. Pass an instance of nnx.Module.")
     if not isinstance(specs, MlpSpecs | None):
         raise SpecError(f"specs is {specs!r}. Pass a shardmap.MlpSpecs, or leave it out.")
-    known = AdoptOptions.__annotations__
+    known = MlpOptions.__annotations__
     if unknown := sorted(options.keys() - set(known)):
         raise TypeError(
             f"adopt has no option {unknown[0]!r}. Its options are strict, mesh, "

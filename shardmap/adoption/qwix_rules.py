@@ -10,10 +10,17 @@ from flax import nnx
 from jax import Array, lax
 
 from ..comm import qwix_private
-from ..quant.qwix_rules import recipe_of
+from ..quant.qwix_rules import Rule, recipe_of
 from ..quant.recipes import Quant
 from .graphs import Path
 from .record import UnsupportedError
+
+
+def followed_recipe(rule: Rule | None) -> Quant:
+    try:
+        return recipe_of(rule)
+    except ValueError as error:
+        raise UnsupportedError(f"quant= cannot follow its Qwix rule: {error}") from error
 
 
 @dataclasses.dataclass
@@ -43,10 +50,7 @@ class Recipes:
             raise UnsupportedError("Qwix quantises a Linear that has a dot_general of its own.")
         if rule.tile_size is not None:
             raise UnsupportedError("its Qwix rule has a tile_size, and quant= has other blocks.")
-        try:
-            self.matmuls.append((path, recipe_of(rule)))
-        except ValueError as error:
-            raise UnsupportedError(f"quant= cannot follow its Qwix rule: {error}") from error
+        self.matmuls.append((path, followed_recipe(rule)))
         return qwix_private.shielded_now(stock)(*args, **kw)
 
     @property

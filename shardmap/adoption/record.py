@@ -1,10 +1,24 @@
-"""The record of which blocks of a model run on shardmap, and why the others do not."""
+"""For `adopt` and MaxText's patch: their options, and the record of which blocks they run."""
 
 import dataclasses
 import warnings
-from typing import ClassVar
+from typing import ClassVar, TypedDict
 
+from jax.typing import DTypeLike
+
+from ..arguments.options import Overlap, Save
 from ..specs import AnySpecs
+
+
+class MlpOptions(TypedDict, total=False):
+    """The keywords of `mlp` that a model's own code does not settle."""
+
+    backend: str
+    interpret: bool
+    overlap: Overlap
+    save: Save
+    chunks: int
+    reduce_dtype: DTypeLike | None
 
 
 class UnsupportedError(ValueError):

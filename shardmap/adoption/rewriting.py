@@ -13,6 +13,7 @@ from ..arguments.options import Options
 from ..comm import meshes
 from ..fused_mlp import mlp
 from ..kernels.varying import vary
+from ..layers.base import options_of
 from ..specs import MlpSpecs
 from .graphs import REMAT, Graph, Node, Value
 from .layouts import Layouts
@@ -56,7 +57,7 @@ class Replacement:
 
     def __call__(self, *arrays: Array) -> list[Array]:
         """Takes the leaves of `operands`, and gives the down projection's result."""
-        found, options = self.found, self.options
+        found = self.found
         given: Operands[Array] = jax.tree.unflatten(jax.tree.structure(self.operands()), arrays)
         *bi, bo = given.biases
         present = [bias for bias in bi if bias is not None]
@@ -75,16 +76,8 @@ class Replacement:
             bi=[_or_zeros(bias, present[0], found.dtype) for bias in bi] if present else None,
             bo=bo,
             hidden_mask=product(found.masks, given.masks) if found.masks else None,
-            dtype=found.dtype,
-            precision=found.down.precision,
             lora=lora or None,
-            quant=options.quant,
-            backend=options.backend,
-            interpret=options.interpret,
-            overlap=options.overlap,
-            save=options.save,
-            chunks=options.chunks,
-            reduce_dtype=options.reduce_dtype,
+            **options_of(Options, self.options, dtype=found.dtype, precision=found.down.precision),
         )
         wanted = found.down.out.aval
         y = meshes.pin(y.astype(wanted.dtype), wanted.sharding.spec, self.mesh)

@@ -1,6 +1,6 @@
 """Runs MaxText's dense and routed MLPs on shardmap. MaxText is imported when `patch` is called."""
 
-from .errors import LeftAloneWarning
+from ..adoption.record import LeftAloneWarning
 from .patching import Patch, patch
 from .record import Block
 

@@ -6,13 +6,14 @@ from jax.sharding import NamedSharding
 from maxtext.common.common_types import MODEL_MODE_PREFILL
 from maxtext.layers.linears import DenseGeneral, MlpBlock
 
+from ..adoption.record import UnsupportedError
 from ..arguments.options import Options
 from ..comm.qwix_private import shielded
 from ..fused_mlp import mlp
 from ..kernels.activations import ActivationLike
+from ..layers.base import options_of
 from ..specs import MlpSpecs
 from . import qwix_rules, settings
-from .errors import UnsupportedError
 
 _REFUSED = {"prefetch_fsdp_weights": "gathers the weights before the block does"}
 
@@ -50,6 +51,7 @@ def call(
         return found[0].squeeze(-2) if unit_axis else found[0]
 
     x = inputs if block.mlp_layer_norm is None else block.mlp_layer_norm(inputs)
+    precision = lax.Precision(block.wo.matmul_precision)
     y = shielded(mlp)(
         x.astype(block.dtype),
         of_first("kernel"),
@@ -60,16 +62,8 @@ def call(
         bi=of_first("bias") if block.use_bias else None,
         bo=block.wo.bias[...] if block.use_bias else None,
         hidden_mask=_dropout_mask(block, x, deterministic),
-        precision=lax.Precision(block.wo.matmul_precision),
-        indivisible="replicate",
-        quant=quant,
         lora=lora,
-        backend=options.backend,
-        interpret=options.interpret,
-        overlap=options.overlap,
-        save=options.save,
-        chunks=options.chunks,
-        reduce_dtype=options.reduce_dtype,
+        **options_of(Options, options, precision=precision, quant=quant),
     )
     return y, specs
 

@@ -2,29 +2,21 @@
 
 import importlib.util
 import warnings
-from typing import Self, TypedDict, Unpack
+from typing import Self, Unpack
 
 import jax
 import jax.numpy as jnp
-from jax.typing import DTypeLike
 
-from ..adoption.record import Block
-from ..arguments.options import MoeOptions, Overlap, Save, Transport
-from .errors import LeftAloneWarning
+from ..adoption.record import Block, LeftAloneWarning, MlpOptions
+from ..arguments.options import MoeOptions, Transport
 from .record import Record
 
 _TESTED = "0.2.7"
 
 
-class PatchOptions(TypedDict, total=False):
+class PatchOptions(MlpOptions, total=False):
     """The keywords of `mlp` and `moe` that MaxText's config does not set."""
 
-    backend: str
-    interpret: bool
-    overlap: Overlap
-    save: Save
-    chunks: int
-    reduce_dtype: DTypeLike | None
     transport: Transport
     capacity_factor: float | None
 
@@ -93,7 +85,8 @@ def patch(*, strict: bool = False, **options: Unpack[PatchOptions]) -> Patch:
             f"patch has no option {unknown[0]!r}. Its options are strict, {', '.join(known)}. "
             "Types, precision and quantisation come from MaxText's config."
         )
-    MoeOptions(**options).resolved(jnp.float32)
+    given = MoeOptions(**options, indivisible="replicate")
+    given.resolved(jnp.float32)
     if not importlib.util.find_spec("maxtext"):
         raise ModuleNotFoundError(f"MaxText is not installed. Install maxtext {_TESTED}.")
     if (version := importlib.import_module("maxtext").__version__) != _TESTED:
@@ -102,4 +95,4 @@ def patch(*, strict: bool = False, **options: Unpack[PatchOptions]) -> Patch:
             f"{version} adds to its blocks. Compare a few steps' losses with and without it.",
             stacklevel=2,
         )
-    return Patch(strict, MoeOptions(**options))
+    return Patch(strict, given)

@@ -10,11 +10,12 @@ from jax import Array
 from maxtext.layers.linears import DenseGeneral
 from maxtext.layers.moe import RoutedMoE
 
+from ..adoption.qwix_rules import followed_recipe
+from ..adoption.record import UnsupportedError
 from ..comm.qwix_private import active_providers
 from ..layers.base import LORA_A, LORA_B
-from ..quant.qwix_rules import recipe_of
 from ..quant.recipes import Quant
-from .errors import NotYetError, UnsupportedError
+from .record import NotYetError
 
 type Adapters = dict[str, tuple[Array, Array]]
 
@@ -58,10 +59,7 @@ def _quant(rules: list[qwix.QuantizationRule | None]) -> Quant | None:
     for provider in active_providers():
         if type(provider) is not qwix.QtProvider:
             raise UnsupportedError(f"its matmuls are those of {type(provider).__name__}.")
-    try:
-        recipes = {recipe_of(_without_unset_extras(rule)) for rule in rules}
-    except ValueError as error:
-        raise UnsupportedError(f"quant= cannot follow its Qwix rule: {error}") from error
+    recipes = {followed_recipe(_without_unset_extras(rule)) for rule in rules}
     if len(recipes) > 1:
         raise UnsupportedError("its projections have different Qwix rules.")
     return recipes.pop()

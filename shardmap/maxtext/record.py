@@ -6,6 +6,10 @@ from collections import Counter
 from ..adoption import record
 
 
+class NotYetError(Exception):
+    """This one call is MaxText's to make, since it creates the block's state."""
+
+
 class Block(record.Block):
     """One kind of block that was traced, with its `name`, and its `specs` or else a `reason`."""
 

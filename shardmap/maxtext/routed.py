@@ -10,13 +10,14 @@ from jax.sharding import NamedSharding
 from maxtext.common.common_types import DecoderBlockType
 from maxtext.layers import moe as stock
 
+from ..adoption.record import UnsupportedError
 from ..arguments.options import MoeOptions
 from ..comm.qwix_private import shielded
 from ..expert_mlp import moe
 from ..kernels.activations import NAMED, Elementwise
+from ..layers.base import options_of
 from ..specs import MoeSpecs
 from . import qwix_rules, settings
-from .errors import UnsupportedError
 
 _TRANSPORT = "quantises the tokens that are sent"
 _BUFFERS = "is about MaxText's own token buffers"
@@ -78,6 +79,7 @@ def call(
         token_mask=token_mask,
     )
     is_llama4 = config.decoder_block == DecoderBlockType.LLAMA4
+    precision = lax.Precision(config.matmul_precision)
     y = shielded(moe)(
         inputs.astype(block.dtype),
         jnp.split(block.wi[...], 2, -1)
@@ -91,18 +93,9 @@ def call(
         activation=_activation(block),
         bi=(block.wi_0_bias[...], block.wi_1_bias[...]) if config.mlp_bias else None,
         bo=block.wo_bias[...] if config.mlp_bias else None,
-        weight_inputs=is_llama4,
-        precision=lax.Precision(config.matmul_precision),
-        indivisible="replicate",
-        quant=quant,
-        backend=options.backend,
-        interpret=options.interpret,
-        overlap=options.overlap,
-        save=options.save,
-        chunks=options.chunks,
-        reduce_dtype=options.reduce_dtype,
-        transport=options.transport,
-        capacity_factor=options.capacity_factor,
+        **options_of(
+            MoeOptions, options, weight_inputs=is_llama4, precision=precision, quant=quant
+        ),
     )
     y = checkpoint_name(checkpoint_name(y, "mlpwo"), "moe_routed_output")
     loss = _load_balance_loss(block, logits, unbiased, ids, token_mask)

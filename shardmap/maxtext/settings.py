@@ -10,10 +10,10 @@ from maxtext.layers import linears
 from maxtext.layers.moe import RoutedMoE
 from maxtext.utils import sharding
 
+from ..adoption.record import UnsupportedError
 from ..kernels.activations import NAMED, Elementwise
 from ..sharding.layouts import entry_axes, flat, without
 from ..specs import LogicalNames, make_spec
-from .errors import UnsupportedError
 
 type AnyBlock = linears.MlpBlock | RoutedMoE
 

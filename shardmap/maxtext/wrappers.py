@@ -9,11 +9,11 @@ from maxtext.layers.linears import MlpBlock
 from maxtext.layers.moe import RoutedMoE
 from maxtext.layers.nnx_decoders import NNXDecoder
 
+from ..adoption.record import UnsupportedError
 from ..arguments.options import MoeOptions
 from ..specs import AnySpecs, SpecError
 from . import bypasses, dense, routed
-from .errors import NotYetError, UnsupportedError
-from .record import Block, Record
+from .record import Block, NotYetError, Record
 
 type Function = Callable[..., object]
 
