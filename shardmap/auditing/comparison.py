@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 import math
-from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,6 +10,7 @@ from ..tables import format_bytes, format_table
 from .regressions import Regression, Regressions
 from .report import Audit
 from .report_text import listed
+from .unknowns import totals
 
 
 @dataclasses.dataclass(frozen=True)
@@ -86,7 +86,8 @@ class AuditComparison:
 
     def _changes(self) -> list[tuple[str, str, int, int]]:
         """The largest first."""
-        old, new = _totals(self.baseline), _totals(self.current)
+        old = totals(((c.kind, c.over), c.bytes) for c in self.baseline.collectives)
+        new = totals(((c.kind, c.over), c.bytes) for c in self.current.collectives)
         changed = [(*key, old[key], new[key]) for key in old | new if old[key] != new[key]]
         return sorted(changed, key=lambda change: -abs(change[3] - change[2]))
 
@@ -96,13 +97,6 @@ def verdict(reasons: Sequence[Regression]) -> str:
         return "No worse than the baseline."
     title = "Worse" if any(reason.certain for reason in reasons) else "May be worse"
     return listed(f"{title} than the baseline", [reason.text for reason in reasons])
-
-
-def _totals(audit: Audit) -> Counter[tuple[str, str]]:
-    totals: Counter[tuple[str, str]] = Counter()
-    for collective in audit.collectives:
-        totals[collective.kind, collective.over] += collective.bytes
-    return totals
 
 
 def _signed(count: int) -> str:

@@ -40,31 +40,25 @@ class GatherJudge:
     def __init__(
         self,
         matmuls: list[Matmul],
-        weights: Weights,
         placement: Placement,
         sent: Callable[[Site, int], int],
         width: Callable[[Site, int], float],
     ) -> None:
         self._placement, self._sent, self._width = placement, sent, width
+        self._is_weight = Weights(matmuls).is_weight
         self._activations: dict[Gather, _Weighed] = defaultdict(_Weighed)
         self._experts: dict[Gather, int] = defaultdict(int)
         self._weights: set[Gather] = set()
         for matmul in matmuls:
             for own, other in matmul.each_way:
                 for gather, role in own.gathers:
-                    self._weigh(matmul, own, other, gather, role, weights)
+                    self._weigh(matmul, own, other, gather, role)
 
     def _weigh(
-        self,
-        matmul: Matmul,
-        own: Operand,
-        other: Operand,
-        gather: Gather,
-        role: Role,
-        weights: Weights,
+        self, matmul: Matmul, own: Operand, other: Operand, gather: Gather, role: Role
     ) -> None:
         site, width = gather.site, self._width(*gather)
-        is_weight = weights.is_weight(gather, own, other)
+        is_weight = self._is_weight(gather, own, other)
         twins = [
             role
             for twin, role in other.gathers

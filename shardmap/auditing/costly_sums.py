@@ -113,20 +113,16 @@ def _accumulations(flow: Flow, site: Site, start: Value) -> Iterator[tuple[int |
         adds = any(
             graph.instruction(v).opcode in ("add", "subtract") for v in of_total if v in reached
         )
-        if (
-            adds
-            and not is_read
-            and results == [result]
-            and not _feeds_matmul(flow, reached, result)
-        ):
-            around = graph.module.computations[loop.computation]
-            turns = trip_count(graph.instruction(loop), around, graph.module)
-            if turns is None:
-                repeats = any(control.name == loop.name for control in site.within)
-            else:
-                repeats = turns > 1 and site.runs > 1
-            if repeats:
-                yield turns, reached[result]
+        if not adds or is_read or results != [result] or _feeds_matmul(flow, reached, result):
+            continue
+        around = graph.module.computations[loop.computation]
+        turns = trip_count(graph.instruction(loop), around, graph.module)
+        if turns is None:
+            repeats = any(control.name == loop.name for control in site.within)
+        else:
+            repeats = turns > 1 and site.runs > 1
+        if repeats:
+            yield turns, reached[result]
 
 
 def _feeds_matmul(flow: Flow, reached: dict[Value, int], result: Value) -> bool:

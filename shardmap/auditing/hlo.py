@@ -54,24 +54,21 @@ def communicates(instruction: Instruction) -> bool:
 
 def find_sites(module: Module, runs: dict[str, int], scopes: dict[str, Scope]) -> Iterator[Site]:
     chains = set()
-    for name, times in runs.items():
-        for instruction in module.computations[name].values():
-            kind = instruction.opcode.removesuffix("-start")
-            if kind not in COUNTED:
+    for name, instruction in module.instructions(runs):
+        kind = instruction.opcode.removesuffix("-start")
+        if kind not in COUNTED:
+            continue
+        if chain := chain_of(instruction):
+            if chain in chains:
                 continue
-            if chain := chain_of(instruction):
-                if chain in chains:
-                    continue
-                chains.add(chain)
-            group = (
-                np.arange(2) if kind == "collective-permute" else largest_group(instruction, module)
-            )
-            devices, members = len(group), hashlib.sha256(np.sort(group).tobytes()).digest()
-            # A TPU writes a reduce-scatter as a fusion of an all-reduce and a slice.
-            scatters = kind == "all-reduce" and name.startswith("all-reduce-scatter")
-            operands = _operands(instruction, module.computations[name], kind, devices)
-            kind = "reduce-scatter" if scatters else kind
-            yield Site(name, instruction, kind, operands, devices, members, times, scopes[name])
+            chains.add(chain)
+        group = np.arange(2) if kind == "collective-permute" else largest_group(instruction, module)
+        devices, members = len(group), hashlib.sha256(np.sort(group).tobytes()).digest()
+        operands = _operands(instruction, module.computations[name], kind, devices)
+        # A TPU writes a reduce-scatter as a fusion of an all-reduce and a slice.
+        if kind == "all-reduce" and name.startswith("all-reduce-scatter"):
+            kind = "reduce-scatter"
+        yield Site(name, instruction, kind, operands, devices, members, runs[name], scopes[name])
 
 
 def chain_of(instruction: Instruction) -> str | None:

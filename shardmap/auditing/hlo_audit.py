@@ -22,9 +22,9 @@ from .hlo_sources import Sources
 from .report import Audit, CompiledCollective, Finding
 from .report_text import by_place, short
 from .routing import embedding_sites, routing_sites
-from .unknowns import Gap, Scope, by_scope, over_budget
+from .unknowns import Gap, Scope, over_budget, totals
 from .verdicts import Remark, Verdict
-from .weights import Placement, Shardings, Weights
+from .weights import Placement, Shardings
 
 SMALL = 0.01  # Of a step's bytes. A fault that sends less is a note.
 _UNREADABLE = "so it is neither counted nor judged. To let it pass, allow 'unreadable'."
@@ -50,7 +50,7 @@ class _Reader:
         self.placement = Placement(mesh, axes, shardings)
         self.listed = {site: list(self._describe(site)) for site in self.sites}
         self.collectives = tuple(c for listed in self.listed.values() for c in listed)
-        self.totals = by_scope((c.within, c.bytes) for c in self.collectives)
+        self.by_scope = totals((c.within, c.bytes) for c in self.collectives)
 
     def audit(self) -> Audit:
         collectives = self.collectives
@@ -76,15 +76,12 @@ class _Reader:
                 ]
         if any(site.kind == RAGGED for site in self.sites):
             self.notes.append(f"A {RAGGED} is counted as if it filled the smaller of its buffers.")
-        if any(
-            is_later_rounds(name, instruction, self.sources)
-            for name in self.runs
-            for instruction in self.module.computations[name].values()
-        ):
+        running = self.module.instructions(self.runs)
+        if any(is_later_rounds(name, instruction, self.sources) for name, instruction in running):
             self.notes.append("shardmap.moe is counted for a routing that takes one round.")
         if collectives and not self.placement.mesh:
             self.notes.append("The HLO does not name its mesh. Pass the mesh to see the axes.")
-        scopes = [*self.totals, *(gap.within for gap in self.gaps)]
+        scopes = [*self.by_scope, *(gap.within for gap in self.gaps)]
         lines = [gap.text for gap in self.gaps] + [c.text for scope in scopes for c in scope]
         unread, notes = tuple(dict.fromkeys(lines)), tuple(dict.fromkeys(self.notes))
         return Audit(collectives, tuple(findings), unread, notes, tuple(self.gaps))
@@ -94,23 +91,23 @@ class _Reader:
             if not site.operands:
                 text = f"The type of {site.instruction.name} cannot be read, {_UNREADABLE}"
                 yield Gap("unreadable", text, None, site.runs, site.within)
-        for name, runs in self.runs.items():
-            for found in filter(communicates, self.module.computations[name].values()):
-                if (opcode := found.opcode.removesuffix("-start")) in COUNTED:
-                    continue
-                key, within = self.keys.of_operation(name, found), self.scopes[name]
-                if opcode in UNCOUNTED:
-                    what = "kernel that communicates" if opcode == "custom-call" else opcode
-                    text = f"{found.name} is a {what}, which is not counted."
-                    yield Gap("uncounted", text, key, runs, within)
-                else:
-                    text = f"{found.name} is a {opcode}, which is unknown, {_UNREADABLE}"
-                    yield Gap("unreadable", text, key, runs, within)
+        for name, found in self.module.instructions(self.runs):
+            opcode = found.opcode.removesuffix("-start")
+            if opcode in COUNTED or not communicates(found):
+                continue
+            key, within = self.keys.of_operation(name, found), self.scopes[name]
+            if opcode in UNCOUNTED:
+                what = "kernel that communicates" if opcode == "custom-call" else opcode
+                text = f"{found.name} is a {what}, which is not counted."
+                yield Gap("uncounted", text, key, self.runs[name], within)
+            else:
+                text = f"{found.name} is a {opcode}, which is unknown, {_UNREADABLE}"
+                yield Gap("unreadable", text, key, self.runs[name], within)
 
     def _is_small(self, sent: Iterable[tuple[Scope, int]]) -> bool:
         """Whether it stays under `SMALL` of the traffic, for loops of any length and any branch."""
-        budget = {scope: max(math.ceil(SMALL * n) - 1, 0) for scope, n in self.totals.items()}
-        return not over_budget(by_scope(sent), budget, loops_run=True)
+        budget = {scope: max(math.ceil(SMALL * n) - 1, 0) for scope, n in self.by_scope.items()}
+        return not over_budget(totals(sent), budget, loops_run=True)
 
     def _describe(self, site: Site) -> Iterator[CompiledCollective]:
         operands = site.operands
@@ -143,7 +140,6 @@ class _Reader:
         if not self.sites:
             return
         flow = Flow(self.graph, self.runs, self.sites)
-        weights = Weights(flow.matmuls)
         routing = routing_sites(flow, self.sites, self.placement)
         routing |= embedding_sites(flow, self.sites)
         routing |= {site for site in self.sites if self._is_stated(site, peers.SCOPE)}
@@ -153,7 +149,7 @@ class _Reader:
                     yield Verdict("all-to-all", site, index, collective.bytes)
                 elif site.kind == "all-reduce" and collective.bytes:
                     yield from judge_sum(flow, site, index, collective.bytes, self.on_cpu)
-        gathers = GatherJudge(flow.matmuls, weights, self.placement, self._sent, self._width)
+        gathers = GatherJudge(flow.matmuls, self.placement, self._sent, self._width)
         resharded = {s.members for s in self.sites if s.kind == "all-to-all" and s not in routing}
         yield from gathers.judge(self._is_stated, self.module.devices, resharded)
 

@@ -37,17 +37,11 @@ class Graph:
 
     def __init__(self, module: Module, running: Iterable[str]) -> None:
         self.module = module
-        self._loops = [
-            (name, i)
-            for name in running
-            for i in module.computations[name].values()
-            if i.opcode == "while"
-        ]
+        self._loops = [(name, i) for name, i in module.instructions(running) if i.opcode == "while"]
         # A call to a TPU's SparseCore starts with no operands, and gets them in an update.
         self._late_operands = {
             (name, i.operands[0]): i.operands[1:]
-            for name, body in module.computations.items()
-            for i in body.values()
+            for name, i in module.instructions(module.computations)
             if i.opcode.endswith("-update") and i.operands
         }
         self.routed = functools.cache(self._routed)
@@ -76,6 +70,16 @@ class Graph:
             return inputs[:1]
         return inputs[:2][::-1] if opcode == "dynamic-update-slice" else inputs
 
+    def roots(self, computations: Iterable[str], path: tuple[int, ...] = ()) -> list[Value]:
+        roots = self.module.roots
+        return [Value(name, roots[name].name, path) for name in computations if name in roots]
+
+    def state(self, loop: Instruction, path: tuple[int, ...]) -> list[Value]:
+        """An element of a loop's state, as it enters the body. A sound module has just one."""
+        body = loop.called("body")
+        instructions = self.module.computations.get(body, {}).values()
+        return [Value(body, i.name, path) for i in instructions if i.opcode == "parameter"]
+
     def users(self, value: Value) -> list[Value]:
         return self._users.get(value, [])
 
@@ -93,11 +97,9 @@ class Graph:
         """For each result of a loop's body: the same as it enters the body, and the loop."""
         found = {}
         for name, loop in self._loops:
-            body = loop.called("body")
-            instructions = self.module.computations.get(body, {}).values()
-            for parameter in [i for i in instructions if i.opcode == "parameter"][:1]:
-                for result in self._results(body):
-                    found[result] = Value(body, parameter.name, result.path), Value(name, loop.name)
+            for state in self.state(loop, ())[:1]:
+                for result in self._results(state.computation):
+                    found[result] = state._replace(path=result.path), Value(name, loop.name)
         return found
 
     def narrow_type(self, site: Site, operand: int) -> str | None:
@@ -169,8 +171,6 @@ class Graph:
             given = caller.operands or self._late_operands.get((there, caller.name), [])
             return [Value(there, name, path) for name in given[index : index + 1]]
         if opcode.removesuffix("-start") in CALLS and instruction.callees:
-            roots, callees = self.module.roots, instruction.callees
-            if opcode == "while":
-                callees = [instruction.called("body")]
-            return [Value(name, roots[name].name, path) for name in callees if name in roots]
+            callees = [instruction.called("body")] if opcode == "while" else instruction.callees
+            return self.roots(callees, path)
         return None

@@ -100,12 +100,11 @@ def _along_axes(text: str) -> Ids:
 
 def named_mesh(module: Module) -> dict[str, int] | None:
     """The mesh, where the HLO's groups happen to use its names and not XLA's `axis_0`."""
-    for body in module.computations.values():
-        for instruction in body.values():
-            sizes = _sizes(instruction.find(rf"replica_groups={_MESH}(?!, device_ids)") or "")
-            named = not any(re.fullmatch(r"axis_\d+", axis) for axis in sizes)
-            if sizes and named and math.prod(sizes.values()) == module.devices:
-                return sizes
+    for _, instruction in module.instructions(module.computations):
+        sizes = _sizes(instruction.find(rf"replica_groups={_MESH}(?!, device_ids)") or "")
+        named = not any(re.fullmatch(r"axis_\d+", axis) for axis in sizes)
+        if sizes and named and math.prod(sizes.values()) == module.devices:
+            return sizes
     return None
 
 

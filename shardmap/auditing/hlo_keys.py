@@ -29,17 +29,13 @@ class _Node(NamedTuple):
 class Keys:
     def __init__(self, module: Module) -> None:
         self._module, self._graph = module, Graph(module, running=())
-        self._calls = Counter(
-            callee
-            for body in module.computations.values()
-            for instruction in body.values()
-            for callee in instruction.callees
-        )
+        every = module.instructions(module.computations)
+        self._calls = Counter(callee for _, instruction in every for callee in instruction.callees)
         self._node = functools.cache(self._describe)
         self._source = functools.cache(self._follow)
 
     def of_loop(self, loop: Instruction) -> str | None:
-        return self._hash("loop", self._roots([loop.called("condition")]))
+        return self._hash("loop", self._graph.roots([loop.called("condition")]))
 
     def of_branch(self, computation: str, conditional: Instruction, branch: str) -> str | None:
         place = f"branch {conditional.callees.index(branch)} of {len(conditional.callees)}"
@@ -78,13 +74,13 @@ class Keys:
         if instruction.opcode == "constant" and "..." in instruction.bare:
             return _Node(None)  # XLA does not print a large constant.
         if instruction.opcode == "conditional":
-            branches = self._roots(instruction.callees, value.path)
+            branches = self._graph.roots(instruction.callees, value.path)
             return _Node("conditional", (*self._graph.operands(value)[:1], *branches))
         if instruction.opcode == "while":
-            return _Node("last turn", tuple(self._carried(instruction, value.path)))
+            return _Node("last turn", tuple(self._graph.state(instruction, value.path)))
         if self._graph.routed(value) is not None:
             return _Node(None)  # It is handed on, but from no one place.
-        inputs = (*self._graph.operands(value), *self._roots(instruction.callees))
+        inputs = (*self._graph.operands(value), *self._graph.roots(instruction.callees))
         return _Node(f"{_label(instruction)} {value.path}", inputs)
 
     def _describe_parameter(self, value: Value) -> _Node:
@@ -99,8 +95,9 @@ class Keys:
         if caller.opcode != "while" or self._calls[value.computation] > 1:
             return _Node(None)
         first = [Value(there, name, value.path) for name in caller.operands]
-        update = self._roots([caller.called("body")], value.path)
-        return _Node("carried", (*first, *update, *self._roots([caller.called("condition")])))
+        update = self._graph.roots([caller.called("body")], value.path)
+        condition = self._graph.roots([caller.called("condition")])
+        return _Node("carried", (*first, *update, *condition))
 
     def _follow(self, value: Value) -> Value:
         """Back to where it is computed, also through loops that carry it unchanged."""
@@ -111,8 +108,8 @@ class Keys:
             there, loop = self._loop_of(value)
             if not loop or not loop.operands:
                 break
-            updates = self._roots([loop.called("body")], value.path)
-            if list(map(self._unwrap, updates)) != self._carried(loop, value.path):
+            updates = self._graph.roots([loop.called("body")], value.path)
+            if list(map(self._unwrap, updates)) != self._graph.state(loop, value.path):
                 break
             value = Value(there, loop.operands[0], value.path)
         return value
@@ -139,15 +136,6 @@ class Keys:
         if found.opcode == "parameter" and self._calls[there] == 1:
             there, found = self._module.callers[there]
         return there, found if found.opcode == "while" else None
-
-    def _carried(self, loop: Instruction, path: tuple[int, ...]) -> list[Value]:
-        body = loop.called("body")
-        instructions = self._module.computations.get(body, {}).values()
-        return [Value(body, i.name, path) for i in instructions if i.opcode == "parameter"]
-
-    def _roots(self, computations: list[str], path: tuple[int, ...] = ()) -> list[Value]:
-        roots = self._module.roots
-        return [Value(name, roots[name].name, path) for name in computations if name in roots]
 
 
 def _is_call(instruction: Instruction) -> bool:

@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import math
 import re
+from collections.abc import Iterable, Iterator
 
 _ARRAY = re.compile(r"(?<!\w)([a-z]\w{0,15})\[([\d,<= ]{0,400})\]")
 CALLED = re.compile(
@@ -108,6 +109,10 @@ class Module:
     def devices(self) -> int:
         return self.replicas * self.partitions
 
+    def instructions(self, computations: Iterable[str]) -> Iterator[tuple[str, Instruction]]:
+        """Each instruction of these computations, after the name of its own."""
+        return ((name, i) for name in computations for i in self.computations[name].values())
+
     @functools.cached_property
     def roots(self) -> dict[str, Instruction]:
         return {
@@ -119,10 +124,9 @@ class Module:
     def callers(self) -> dict[str, tuple[str, Instruction]]:
         """The first instruction that calls each computation, and where that is."""
         found: dict[str, tuple[str, Instruction]] = {}
-        for name, body in self.computations.items():
-            for instruction in body.values():
-                for callee in instruction.callees:
-                    found.setdefault(callee, (name, instruction))
+        for name, instruction in self.instructions(self.computations):
+            for callee in instruction.callees:
+                found.setdefault(callee, (name, instruction))
         return found
 
 

@@ -23,11 +23,8 @@ def trip_count(loop: Instruction, around: _Computation, module: Module) -> int |
     if not start or not result or start.opcode != "tuple" or result.opcode != "tuple":
         return None
     step = _operand(body, result, counter)
-    if (
-        not step
-        or step.opcode != "add"
-        or _place_in_state(body, _operand(body, step, 0)) != counter
-    ):
+    stepped = _place_in_state(body, _operand(body, step, 0))
+    if not step or step.opcode != "add" or stepped != counter:
         return None
 
     def invariant(computation: _Computation, value: Instruction | None) -> int | None:

@@ -6,13 +6,13 @@ branch. Scopes of the two programs are the same scope if their keys are equal.
 
 import re
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from ..tables import format_bytes
 from .hlo import RAGGED
 from .report import Audit, CompiledCollective, Finding
-from .unknowns import Control, Gap, Scope, by_scope, over_budget
+from .unknowns import Control, Gap, Scope, over_budget, totals
 
 # It sends anything from nothing to its full buffer, as a branch does.
 _FILLED = Control("branch", RAGGED, key=RAGGED)
@@ -33,15 +33,15 @@ class _Side:
     def __init__(self, audit: Audit, label: str, per_turn: bool) -> None:
         self.audit, self._label, self._per_turn = audit, label, per_turn
         self.controls: dict[Scope, Control] = {}  # The innermost of each scope, as it was named.
-        self.sent = by_scope((self._scope_of(c), c.bytes) for c in audit.collectives)
+        self.sent = totals((self._scope_of(c), c.bytes) for c in audit.collectives)
 
     def costs(self, fault: tuple[str, str]) -> Counter[Scope]:
         alike = (finding for finding in self.audit.findings if _fault(finding) == fault)
-        return by_scope((self._scope_of(finding.collective), finding.cost) for finding in alike)
+        return totals((self._scope_of(finding.collective), finding.cost) for finding in alike)
 
     def gaps(self, key: str | None) -> Counter[Scope]:
         alike = (gap for gap in self.audit.gaps if gap.key == key)
-        return by_scope((self._shared(gap.within), gap.amount) for gap in alike)
+        return totals((self._shared(gap.within), gap.amount) for gap in alike)
 
     def directly_inside(self, scope: Scope) -> list[Scope]:
         """The loops and branches in `scope` that have no other loop around them there."""
@@ -153,7 +153,9 @@ class Regressions:
 
     def _faults(self) -> Iterator[Regression]:
         known = set(map(_fault, self._old.audit.findings))
-        for fault, first in _first_of_each(self._new.audit.findings).items():
+        findings = self._new.audit.findings
+        for fault in dict.fromkeys(map(_fault, findings)):
+            first = next(finding for finding in findings if _fault(finding) == fault)
             costs, before = self._new.costs(fault), self._old.costs(fault)
             if fault not in known:
                 yield Regression(f"New: {first}", certain=True)
@@ -166,10 +168,8 @@ class Regressions:
         lines = _unexplained(self._old.audit)
         for key, gap in {gap.key: gap for gap in self._new.audit.gaps}.items():
             now, before = self._new.gaps(key), self._old.gaps(key)
-            if gap.kind == "unjudged" and before:
-                is_known = not self._over(
-                    now, before
-                )  # It is counted, and may grow as a fault may.
+            if gap.kind == "unjudged" and before:  # It is counted, and may grow as a fault may.
+                is_known = not self._over(now, before)
             elif gap.kind == "unjudged":
                 alike = (one for one in self._new.audit.gaps if one.key == key)
                 is_known = all(any(_covers(line, one) for line in lines) for one in alike)
@@ -211,10 +211,3 @@ def _question(control: Control) -> str:
 
 def _fault(finding: Finding) -> tuple[str, str]:
     return finding.kind, finding.collective.over
-
-
-def _first_of_each(findings: Iterable[Finding]) -> dict[tuple[str, str], Finding]:
-    first: dict[tuple[str, str], Finding] = {}
-    for finding in findings:
-        first.setdefault(_fault(finding), finding)
-    return first

@@ -50,11 +50,10 @@ def embedding_sites(flow: Flow, sites: list[Site]) -> set[Site]:
         for table in graph.operands(made)[:1]
         if flow.origin(table).argument
     ]
-    for name in flow.runs:
-        for instruction in graph.module.computations[name].values():
-            if instruction.opcode == "scatter":
-                value = Value(name, instruction.name)
-                tables += [(site, value, value) for site in flow.origin(value).exchanges]
+    for name, instruction in graph.module.instructions(flow.runs):
+        if instruction.opcode == "scatter":
+            value = Value(name, instruction.name)
+            tables += [(site, value, value) for site in flow.origin(value).exchanges]
     return {
         site
         for site, lookup, table in tables

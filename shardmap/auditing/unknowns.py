@@ -58,11 +58,11 @@ class Gap:
     within: Scope = ()
 
 
-def by_scope(amounts: Iterable[tuple[Scope, int]]) -> Counter[Scope]:
-    totals: Counter[Scope] = Counter()
-    for scope, amount in amounts:
-        totals[scope] += amount
-    return totals
+def totals[K](amounts: Iterable[tuple[K, int]]) -> Counter[K]:
+    found: Counter[K] = Counter()
+    for key, amount in amounts:
+        found[key] += amount
+    return found
 
 
 def over_budget(
