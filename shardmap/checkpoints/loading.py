@@ -12,6 +12,7 @@ from jax.sharding import PartitionSpec as P
 from jax.typing import DTypeLike
 
 from ..kernels.quantized import MX_BLOCK
+from ..layers.base import Shape
 from ..layers.config import fused_in
 from ..layers.moe_config import ROUTER, SHARED_GATE, experts_layout
 from ..layers.scales import BLOCK
@@ -22,11 +23,11 @@ from .families import ExpertLayout
 from .hf_experts import StoredMoe, mxfp4_scales
 from .hf_layouts import OURS, StoredMlp
 from .packing import block_size, pack, unpack
-from .reading import Loader, Shape
+from .reading import Loader
 from .tensor_checks import Scales, expect_no_more, expect_tensor, scales_of
 from .views import Index, Mapped, Read
 
-type Placement = tuple[Shape, P]
+type Placement = tuple[Shape, P]  # `first` is that of each of a layer's wi, and `last` of its wo.
 
 
 def load_linear(loader: Loader, name: str, ins: Shape, outs: Shape, spec: P) -> dict[str, Array]:
@@ -68,7 +69,7 @@ def load_mlp(
     expect_no_more(model.under(stored.prefix), known, "a gated MLP")
     if interleave is not None and not stored.joined:
         raise CheckpointError(f"interleave is given, but {stored.prefix} keeps gate and up apart.")
-    run = block_size(interleave, f) if stored.joined else 0
+    run = block_size(interleave, f) if stored.joined else 0  # See `_by_module`.
     fused = fused_in(specs, loader.mesh) if fused is None else fused
     pair = (2,) if fused else ()
     wi = loader.spec(specs, MlpSpecs, "wi", (d, *pair, f))
@@ -130,14 +131,14 @@ def load_experts(
         dtype: DTypeLike | None = None,
     ) -> None:
         """`find` gives what is read for a weight: itself, its bias or its scales."""
-        parts, experts = range(len(layout.weights)), []
+        by_module: dict[str, list[Read]] = defaultdict(list)
         for i in range(e):
-            reads = [partial(_of_expert, find(stored.name(i, part)), layout, i) for part in parts]
-            experts.append(_by_module(reads, run, fused))
-        for module in experts[0]:
-            reads = [expert[module] for expert in experts]
-            if fused and module == "wi":
-                reads = [partial(_side_by_side, read) for read in reads]
+            names = [stored.name(i, part) for part in range(len(layout.weights))]
+            parts = [partial(_of_expert, find(name), layout, i) for name in names]
+            for module, read in _by_module(parts, run, fused).items():
+                is_pair = fused and module == "wi"
+                by_module[module].append(partial(_side_by_side, read) if is_pair else read)
+        for module, reads in by_module.items():
             read = partial(_stacked, loader, reads, dtype)
             found[module + suffix] = loader.place(*(last if module == "wo" else first), read, dtype)
 
@@ -151,7 +152,9 @@ def load_experts(
 
     if not layout.mxfp4:
         loader.expect_one_type(stored.weights(e))
-    add("", weight, run, ((e, d, copies * f), make_spec(wi)), ((e, f, d), make_spec(wo)))
+    first: Placement = (e, d, copies * f), make_spec(wi)
+    last: Placement = (e, f, d), make_spec(wo)
+    add("", weight, run, first, last)
     if layout.biases:
         biases = {stored.name(0, part): model.tensor(x) for part, x in enumerate(stored.biases)}
         first, last = ((e, copies * f), make_spec(wi[::2])), ((e, d), make_spec(wo[:1]))
@@ -203,7 +206,7 @@ def _by_module(reads: Sequence[Read], run: int, fused: bool) -> dict[str, Read]:
     if len(first) == 1:
         return {"wi": first[0], "wo": down}
     if fused:
-        return {"wi": partial(_paired, *first), "wo": down}
+        return {"wi": partial(_paired, first), "wo": down}
     return dict(zip(OURS, (*first, down), strict=True))
 
 
@@ -230,10 +233,10 @@ def _half(read: Read, part: int, run: int, index: Index) -> np.ndarray:
     return both[..., part, start - low : stop - low]
 
 
-def _paired(gate: Read, up: Read, index: Index) -> np.ndarray:
-    """As `[..., 2, F]`."""
+def _paired(halves: Sequence[Read], index: Index) -> np.ndarray:
+    """Gate and up, as `[..., 2, F]`."""
     *front, pair, columns = index
-    return np.stack([read((*front, columns)) for read in (gate, up)[pair]], -2)
+    return np.stack([read((*front, columns)) for read in halves[pair]], -2)
 
 
 def _side_by_side(paired: Read, index: Index) -> np.ndarray:

@@ -1,9 +1,7 @@
 """Reads the names of modules and of config keys, which are all that a checkpoint says of them."""
 
 import bisect
-import itertools
 import re
-from collections.abc import Sequence
 
 _SYNONYMS = {
     **dict.fromkeys(("visual", "image", "img", "vit"), "vision"),
@@ -25,12 +23,11 @@ def split_at_layer(module: str) -> tuple[str, int | None, str]:
     return (match[1] or "", int(match[2]), match[3] or "") if match else (module, None, "")
 
 
-def names_under(module: str, sorted_names: Sequence[str]) -> list[str]:
+def names_under(module: str, sorted_names: list[str]) -> list[str]:
     """The names inside a module, found without going through the rest."""
-    prefix = f"{module}."
-    start = bisect.bisect_left(sorted_names, prefix)
-    rest = (sorted_names[i] for i in range(start, len(sorted_names)))
-    return list(itertools.takewhile(lambda name: name.startswith(prefix), rest))
+    # They all sort between these two, since "/" is the character after ".".
+    start, stop = (bisect.bisect_left(sorted_names, module + end) for end in "./")
+    return sorted_names[start:stop]
 
 
 def vocabulary(text: str) -> frozenset[str]:

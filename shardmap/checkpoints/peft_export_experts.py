@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping
 
 import numpy as np
 
+from ..layers.base import Shape
 from ..layers.moe_config import ROUTER, SHARED, SHARED_GATE
 from . import peft_stacks as stacks
 from .errors import CheckpointError
@@ -12,7 +13,6 @@ from .hf_layouts import FAMILIES, OURS
 from .names import vocabulary
 from .peft_experts import BaseLayer
 from .peft_format import Pair, Target, side_by_side
-from .reading import Shape
 
 # transformers renames these types' layers of experts as it loads them, in ways that PEFT does not
 # follow, or follows twice. PEFT would skip the adapters.

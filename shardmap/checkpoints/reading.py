@@ -15,14 +15,13 @@ from jax.sharding import PartitionSpec as P
 from jax.typing import DTypeLike
 
 from ..comm import meshes
+from ..layers.base import Shape
 from ..layers.scales import BLOCK, ScalePer, scale_side
 from ..specs import AnySpecs, make_spec
 from .errors import CheckpointError
 from .hub import Model
 from .tensor_checks import Scales, expect_tensor, scale_of
 from .views import Index, Mapped, Read, dequantized
-
-type Shape = tuple[int, ...]
 
 _TYPES = ("bfloat16", "float16", "float32", "float64")
 

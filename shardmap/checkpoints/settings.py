@@ -214,13 +214,12 @@ def _is_off(words: set[str], value: object) -> bool:
 def _expect_no_online_quantisation(tower: Tower, module: str, ignored: Collection[str]) -> None:
     """Some methods, such as BitNet's, store plain floats and quantise them in every call."""
     settings = tower.config.get("quantization_config")
-    method = settings.get("quant_method") if isinstance(settings, dict) else None
-    if method and str(method) not in _STORAGE_ONLY and "quantization_config" not in ignored:
-        raise _refusal(tower, "quantization_config", {"quant_method": method}, module)
-    # compressed-tensors may rotate a layer's input before it meets the weights.
-    transforms = settings.get("transform_config") if isinstance(settings, dict) else None
-    if transforms and "quantization_config" not in ignored:
-        raise _refusal(tower, "quantization_config", {"transform_config": transforms}, module)
+    if isinstance(settings, dict) and "quantization_config" not in ignored:
+        if (method := settings.get("quant_method")) and str(method) not in _STORAGE_ONLY:
+            raise _refusal(tower, "quantization_config", {"quant_method": method}, module)
+        # compressed-tensors may rotate a layer's input before it meets the weights.
+        if transforms := settings.get("transform_config"):
+            raise _refusal(tower, "quantization_config", {"transform_config": transforms}, module)
     if tower.parent:
         _expect_no_online_quantisation(tower.parent, module, ignored)
 

@@ -129,8 +129,7 @@ def _check(
         with progress(f"Running {backend} under layout {number}, forward and backward"):
             step = fault.step(_ours(fault, weights, backend))
             got = jax.device_get(step(*jax.device_put(arrays, fault.shardings)))
-        errors = list(map(float64.relative_error, got, want))
-        rows.append([str(number), backend, *report.error_cells(errors)])
+        rows.append([str(number), backend, *report.error_cells(got, want)])
     title = f"Relative error against float64, on x{list(arrays[0].shape)} (limit {LIMIT:.1e}):"
     report.table(title, rows, right=4)
 

@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 
 import jax
+import numpy as np
 
 from ..auto import clocks
 from ..auto.accuracy import TOLERANCE
@@ -12,6 +13,7 @@ from ..auto.timing import benchmark
 from ..kernels.hardware import Device
 from ..planning.plans import Plan
 from ..tables import format_table, printable
+from ..tuning.float64 import relative_error
 
 LIMIT = TOLERANCE["bfloat16"]
 SECONDS_EACH = 0.5
@@ -34,7 +36,8 @@ class Report:
     def table(self, title: str, rows: Sequence[Sequence[str]], right: int) -> None:
         self.sections.append(f"{title}\n{format_table(rows, right)}")
 
-    def error_cells(self, errors: Sequence[float]) -> list[str]:
+    def error_cells(self, got: Sequence[np.ndarray], want: Sequence[np.ndarray]) -> list[str]:
+        errors = list(map(relative_error, got, want))
         self.errors += errors
         return [f"{error:.1e}" for error in errors]
 

@@ -118,8 +118,7 @@ def _check(
         with progress(f"Running {backend} with transport={transport!r}, forward and backward"):
             jitted = jax.jit(functools.partial(step, backend, transport))
             got, stats = jax.device_get(jitted(*arrays))
-        errors = list(map(float64.relative_error, got, want))
-        rows.append([backend, transport, *report.error_cells(errors)])
+        rows.append([backend, transport, *report.error_cells(got, want)])
     report.table(f"Relative error against float64 (limit {LIMIT:.1e}):", rows, right=5)
     return stats
 
