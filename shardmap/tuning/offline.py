@@ -22,6 +22,8 @@ def _target_config(name: str) -> str:
     """A GPU's limits, as an XLA GpuTargetConfigProto."""
     chip, (clock, cache) = hardware.CHIPS[name], _GPUS[name]
     assert chip.sm
+    # With CUB's version, XLA sorts as on a real GPU. An older XLA would then look for a device.
+    cub = 'cub_version: "3.1.2"' if jax.__version_info__ >= (0, 12, 1) else ""
     return f"""
 platform_name: "CUDA"
 device_description_str: "{chip.kind}"
@@ -36,6 +38,7 @@ gpu_device_info {{
   registers_per_block_limit: 65536 registers_per_core_limit: 65536
   threads_per_warp: 32 threads_per_block_limit: 1024 threads_per_core_limit: 2048
   block_dim_limit_x: 2147483647 block_dim_limit_y: 65535 block_dim_limit_z: 65535
+  {cub}
 }}
 """
 
