@@ -19,6 +19,11 @@ from .varying import vary, varying_axes
 _F32 = jnp.dtype(jnp.float32)
 SUMMED_ROWS = 8  # Up to this many rows, a weight in 4 bits is multiplied with no matmul.
 
+# No index here is negative, and wrapping one would add operations to every step of a loop.
+_slice = functools.partial(lax.dynamic_slice_in_dim, allow_negative_indices=False)
+_index = functools.partial(lax.dynamic_index_in_dim, keepdims=False, allow_negative_indices=False)
+_update = functools.partial(lax.dynamic_update_slice_in_dim, axis=0, allow_negative_indices=False)
+
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class XlaBackend(Backend[None]):
@@ -95,13 +100,13 @@ class XlaBackend(Backend[None]):
         spec, types = dataclasses.replace(problem.spec, grouped=None), problem.result_types
 
         def step(number: Array, outs: list[Parts]) -> list[Parts]:
-            group, first = steps.group[number], steps.row[number]
+            group, first = _index(steps.group, number), _index(steps.row, number)
             start = jnp.minimum(first, length - size)
             rows = start + jnp.arange(size, dtype=jnp.int32)
-            own = (rows >= first) & (rows < groups.offsets[group + 1])
+            own = (rows >= first) & (rows < _index(groups.offsets, group + 1))
 
             def window(x: Array) -> Array:
-                return lax.dynamic_slice_in_dim(x, start, size)
+                return _slice(x, start, size)
 
             def own_or(new: Array, old: Array | int = 0) -> Array:
                 return jnp.where(lax.expand_dims(own, range(1, new.ndim)), new, old)
@@ -111,27 +116,25 @@ class XlaBackend(Backend[None]):
                 if tile := problem.scale_k:
                     blocks = (start + jnp.arange(0, size, tile, dtype=jnp.int32)) // tile
                     return jnp.where(own[::tile, None], scales[blocks], 0)
-                return scales[group][None]
+                return _slice(scales, group, 1)
 
             if problem.by_contraction:
                 values = problem.a.values, problem.b_values
                 one = Problem(spec, problem.a, problem.b).stored_in(_F32)
                 one = one.with_values(*jax.tree.map(lambda x: own_or(window(x)), values))
                 ((total,),), (term,) = outs, self._dots(one.map_scales(own_scales, own_scales))
-                return [(lax.dynamic_update_index_in_dim(total, total[group] + term, group, 0),)]
-            b, bias = jax.tree.map(lambda x: x[group], (problem.b, problem.bias))
+                return [(_update(total, _slice(total, group, 1) + term[None], group),)]
+            b, bias = jax.tree.map(lambda x: _index(x, group), (problem.b, problem.bias))
             lefts = [term.a.values for term in problem.terms]
             by_row = jax.tree.map(window, (lefts, problem.aux_inputs, problem.row_inputs))
             if fixed_length:  # Or a derivative would multiply an unused row's junk by 0.
                 by_row = jax.tree.map(own_or, by_row)
             (values, *more_a), aux_inputs, row_inputs = by_row
             a = problem.a.with_values(values).map_scales(lambda x: window(x.T).T)
-            more = tuple(map(Term, more_a, (term.b[group] for term in problem.more_terms)))
+            more = tuple(map(Term, more_a, (_index(term.b, group) for term in problem.more_terms)))
             results = self(Problem(spec, a, b, bias, aux_inputs, row_inputs, None, more))
             return jax.tree.map(
-                lambda out, new: lax.dynamic_update_slice_in_dim(
-                    out, own_or(new, window(out)), start, 0
-                ),
+                lambda out, new: _update(out, own_or(new, window(out)), start),
                 outs,
                 [results[name] for name in types],
             )
@@ -222,8 +225,8 @@ def _scaled_dot(problem: Problem, part: int) -> Array:
 
     def term(number: Array | int, length: int = size) -> Array:
         start, block = number * size, number if problem.scale_k else 0
-        left = lax.dynamic_slice_in_dim(a, start, length, a_axis)
-        right = lax.dynamic_slice_in_dim(b, start, length, b_axis)
+        left = _slice(a, start, length, a_axis)
+        right = _slice(b, start, length, b_axis)
         if groups is None:
             axes = ((a_axis,), (b_axis,)), ((), ())
             dot = lax.dot_general(left, right, axes, precision, problem.sum_dtype)

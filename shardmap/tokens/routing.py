@@ -181,9 +181,8 @@ def ranks_among(slots: Array, count: int) -> tuple[Array, Array]:
     """How many earlier assignments have each one's slot, and how many each slot has."""
     numbers = vary(jnp.arange(len(slots), dtype=jnp.int32), varying_axes(slots))
     in_order, order = lax.sort_key_val(slots, numbers)
-    edges = jnp.searchsorted(
-        in_order, jnp.arange(count + 1, dtype=jnp.int32), method="scan_unrolled"
-    )
+    # Where each slot starts. This is one fusion, where a binary search is a chain of small ones.
+    edges = (slots[None] < jnp.arange(count + 1, dtype=jnp.int32)[:, None]).sum(1, dtype=jnp.int32)
     ranks = jnp.zeros_like(slots).at[order].set(numbers - edges[in_order], unique_indices=True)
     return ranks, jnp.diff(edges)
 
