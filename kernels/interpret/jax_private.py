@@ -14,7 +14,9 @@ def gpu_interpreter(detect_races: bool) -> object:
     """The Mosaic GPU interpreter's parameters, which JAX 0.11 does not export."""
     from jax._src.pallas.mosaic_gpu.interpret.params import InterpretGPUParams
 
-    return InterpretGPUParams(detect_races=detect_races)
+    # Asynchronous operations take these clocks in turn. Of two that share one, a wait for either
+    # counts for both, so with the default of 5 a race can go unseen.
+    return InterpretGPUParams(detect_races=detect_races, num_tma_threads_per_device=1024)
 
 
 def gpu_race_found() -> bool:
